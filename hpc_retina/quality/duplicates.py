@@ -55,15 +55,20 @@ def fingerprint(image: NDArray[np.uint8], fov: NDArray[np.bool_]) -> str:
     return np.packbits(np.concatenate([vessels, colour]) > 0).tobytes().hex()
 
 
-def duplicate_pairs(fingerprints: Iterable[str]) -> list[tuple[int, int]]:
-    """Sorted positions (i, j), i < j, of the fingerprints that are of one photograph."""
-    positions, codes = _unpack(fingerprints)
-    pairs: set[tuple[int, int]] = set()
+def earlier_copies(fingerprints: Iterable[str]) -> dict[int, int]:
+    """For each position that repeats an earlier photograph, the first such position."""
+    texts = list(fingerprints)
+    firsts: dict[str, int] = {}
+    for position, text in enumerate(texts):
+        firsts.setdefault(text, position)
+    # Exact copies are compared once, or a thousand of one file would make a million pairs.
+    distinct, codes = _unpack(firsts)
+    positions = np.array(list(firsts.values()), dtype=np.intp)[distinct]
+    earliest = np.arange(len(texts))
     for first, second in _close_pairs(codes, codes):
-        once = first < second
-        found = positions[first[once]].tolist(), positions[second[once]].tolist()
-        pairs.update(zip(*found, strict=True))
-    return sorted(pairs)
+        np.minimum.at(earliest, positions[first], positions[second])
+    originals = {at: int(earliest[firsts[text]]) for at, text in enumerate(texts) if text}
+    return {at: original for at, original in originals.items() if original != at}
 
 
 def matches_any(fingerprints: Iterable[str], known: Iterable[str]) -> NDArray[np.bool_]:

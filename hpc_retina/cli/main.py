@@ -1,0 +1,18 @@
+"""The `hpc-retina` command."""
+
+import sys
+from collections.abc import Sequence
+
+import hpc_retina
+from hpc_retina.cli.flags import parse
+from hpc_retina.errors import UserError, describe
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        command, options = parse(sys.argv[1:] if arguments is None else arguments)
+        getattr(hpc_retina, command)(**options)
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        print(f"hpc-retina: {describe(error)}", file=sys.stderr)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0

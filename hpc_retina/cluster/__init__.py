@@ -1,0 +1,1 @@
+"""Where work runs: local processes, Slurm arrays, and Ray inside an allocation."""

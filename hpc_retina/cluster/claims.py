@@ -1,0 +1,135 @@
+"""Who is making a folder. `job/claims/` holds a numbered file for each attempt; the highest rules.
+
+Taking over means creating the next number, which only one contender can do, so no lock is needed.
+"""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import psutil
+
+from hpc_retina.cluster import scheduler
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import read_json, write_json
+from hpc_retina.store.formats import FORMAT, check_format
+
+JOB = "job"
+_HEARTBEAT_S, _SILENCE_S = 20, 180
+
+
+@dataclass
+class Claim:
+    path: Path
+    folder: str
+    inode: int
+    """With `folder`, tells the claimed folder from a copy of it."""
+    host: str
+    pid: int
+    process_start: float
+    slurm_name: str | None = None
+    job_ids: list[str] = field(default_factory=list)
+    ended: bool = False
+    failure: str | None = None
+
+    @classmethod
+    def newest(cls, out: Path) -> "Claim | None":
+        paths = sorted((out / JOB / "claims").glob("[0-9]*.json"))
+        return cls.read(paths[-1]) if paths else None
+
+    @classmethod
+    def read(cls, path: Path) -> "Claim":
+        values = read_json(path)
+        check_format(path, values.pop("format", None))
+        return cls(path, **values)
+
+    @classmethod
+    def take(cls, out: Path, after: "Claim | None", slurm_command: str | None) -> "Claim | None":
+        """Claim `out` from the dead claim `after`. None if another command was quicker."""
+        path = out / JOB / "claims" / f"{int(after.path.stem) + 1 if after else 0:06}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        claim = cls(
+            path,
+            folder=str(out.resolve()),
+            inode=out.stat().st_ino,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_start=psutil.Process().create_time(),
+            slurm_name=slurm_command and f"hpc-retina-{slurm_command}-{secrets.token_hex(4)}",
+        )
+        try:
+            claim.save(exclusive=True)
+        except FileExistsError:
+            return None
+        return claim
+
+    @property
+    def out(self) -> Path:
+        return self.path.parents[2]
+
+    @property
+    def holder(self) -> str:
+        if self.job_ids:
+            return f"Slurm job {' and '.join(self.job_ids)}"
+        return f"process {self.pid} on {self.host}"
+
+    def save(self, *, exclusive: bool = False) -> None:
+        values = {name: value for name, value in asdict(self).items() if name != "path"}
+        write_json(self.path, {"format": FORMAT, **values}, exclusive=exclusive)
+
+    def record_jobs(self, job_ids: list[str]) -> None:
+        self.job_ids = job_ids
+        self.save()
+
+    def end(self, failure: str | None = None) -> None:
+        latest = Claim.read(self.path)  # the job ids are recorded after a job is given its claim
+        latest.ended, latest.failure = True, failure
+        latest.save()
+
+    def alive(self) -> bool:
+        """Raises SchedulerSilent where that cannot be told."""
+        out = self.out
+        if self.ended or (self.folder != str(out.resolve()) and self.inode != out.stat().st_ino):
+            return False
+        if not self.job_ids and self._process_alive():
+            return True
+        try:
+            return self.slurm_name is not None and bool(scheduler.live_jobs(self.slurm_name))
+        except UserError as error:
+            raise scheduler.SchedulerSilent(
+                f"Cannot tell whether {self.holder} is still making {out}: {error}\n"
+                f"Try again where Slurm answers or, if the job has ended, delete {self.path}."
+            ) from None
+
+    def _process_alive(self) -> bool:
+        if self.host != socket.gethostname():
+            return time.time() - self.path.stat().st_mtime < _SILENCE_S
+        try:
+            process = psutil.Process(self.pid)
+            # The start time tells a reused pid; it is read from a clock that may have been nudged.
+            same = abs(process.create_time() - self.process_start) < 10
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    @contextmanager
+    def heartbeat(self) -> Iterator[None]:
+        """Show other hosts, which cannot see this process, that it lives."""
+        over = threading.Event()
+
+        def beat() -> None:
+            while not over.wait(_HEARTBEAT_S):
+                with suppress(OSError):
+                    os.utime(self.path)
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()

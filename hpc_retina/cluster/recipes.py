@@ -1,0 +1,74 @@
+"""A folder is only ever continued with the settings and inputs that it was begun with."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hpc_retina.cluster.claims import JOB
+from hpc_retina.cluster.work import Work
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import read_json, write_json
+from hpc_retina.store.formats import FORMAT, check_format
+
+
+def _pin_path(work: Work) -> Path:
+    return work.out / JOB / "recipe.json"
+
+
+def pin(work: Work, recipe: Mapping[str, Any]) -> None:
+    """Record `recipe`. One without `inputs`, which do not exist yet, keeps any recorded ones."""
+    earlier = {} if _blank(work.out) else _pinned(work) or {}
+    write_json(_pin_path(work), {**earlier, **recipe, "format": FORMAT})
+
+
+def _pinned(work: Work) -> dict[str, Any] | None:
+    path = _pin_path(work)
+    if not path.exists():
+        return work.recorded_recipe()
+    recipe: dict[str, Any] = read_json(path)
+    check_format(path, recipe.get("format"))
+    return recipe
+
+
+def _blank(out: Path) -> bool:
+    return not any(entry.name != JOB for entry in out.glob("[!.]*"))
+
+
+def check_repeat(work: Work, recipe: Mapping[str, Any], *, in_progress: bool = False) -> None:
+    """Refuse to write `recipe` into a folder that holds something else."""
+    out = work.out
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file. Give --out a folder.")
+    recorded = _pinned(work)
+    if _blank(out) and not in_progress:  # an attempt that made nothing binds nobody
+        recorded = work.recorded_recipe()
+    if recorded is None:
+        if _blank(out):
+            return
+        raise UserError(f"{out} holds files that this command did not make. Choose a new --out.")
+    wanted = json.loads(json.dumps(recipe))
+    if differences := list(_differences(recorded, wanted, () if in_progress else work.may_rise)):
+        state = "is being made" if in_progress else "was made"
+        raise UserError(
+            f"{work.options.out} {state} in another way: {'; '.join(differences)}.\n"
+            "Repeat the command as it was, or choose a new --out."
+        )
+
+
+def _differences(
+    recorded: Mapping[str, Any], wanted: Mapping[str, Any], may_rise: Collection[str]
+) -> Iterator[str]:
+    if recorded["command"] != wanted["command"]:
+        yield f"by `{recorded['command']}`, not `{wanted['command']}`"
+        return
+    for name, value in wanted["settings"].items():
+        before = recorded["settings"].get(name)
+        if before != value and not (name in may_rise and value > before):
+            yield f"{name} was {json.dumps(before)} and is now {json.dumps(value)}"
+            if name == "method":  # every other setting follows from it
+                return
+    if "inputs" in recorded and "inputs" in wanted:
+        for name in {**recorded["inputs"], **wanted["inputs"]}:
+            if recorded["inputs"].get(name) != wanted["inputs"].get(name):
+                yield f"the input ({name}) is not the same"

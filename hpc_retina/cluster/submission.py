@@ -1,0 +1,186 @@
+"""Turning work and a profile into Slurm jobs, through submitit."""
+
+import os
+import re
+import shutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from hpc_retina.cluster import scheduler
+from hpc_retina.cluster.gangs import run_gang_in_job
+from hpc_retina.cluster.orders import Order
+from hpc_retina.cluster.resources import thread_limits
+from hpc_retina.cluster.sweeps import Task, finalise_in_job
+from hpc_retina.cluster.work import Gang, Work
+from hpc_retina.errors import UserError, describe
+from hpc_retina.settings.profile import Profile
+from hpc_retina.store.atomic import digest
+
+_SBATCH_VARIABLES = {
+    "account": "SBATCH_ACCOUNT",
+    "gres": "SBATCH_GRES",
+    "job_name": "SBATCH_JOB_NAME",
+    "mem": "SBATCH_MEM_PER_NODE",
+    "partition": "SBATCH_PARTITION",
+    "qos": "SBATCH_QOS",
+    "signal_delay_s": "SBATCH_SIGNAL",
+    "time": "SBATCH_TIMELIMIT",
+}
+
+
+class _Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # a dry run needs no Slurm
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        # sbatch lets the environment overrule the script, and a job submitted from inside another
+        # would inherit that one's shape.
+        inherited = r"(SLURM_(?!CONF|JWT|CLUSTERS)|SLURMD_|SRUN_|SUBMITIT_).*"
+        names = [name for name in os.environ if re.fullmatch(inherited, name)]
+        names += [name for key, name in _SBATCH_VARIABLES.items() if key in self.parameters]
+        unset = [word for name in names for word in ("-u", name)]
+        return ["env", *unset, "sbatch", str(submission_file_path)]
+
+    def script(self, array_size: int | None = None) -> str:
+        self.parameters["map_count"] = array_size
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def batch_scripts(work: Work, profile: Profile, workers: int, logs: Path, after: list[str]) -> str:
+    """What `submit` would hand to sbatch."""
+    name, folder = f"hpc-retina-{work.command}", _plain_path(logs)
+    first = _executor(folder, _main_options(work, profile, workers, name, after))
+    if isinstance(work, Gang):
+        return first.script()
+    last = _executor(folder, _finaliser_options(profile, name, ["ARRAY_JOB_ID"]))
+    array = first.script(workers if workers > 1 else None)
+    return f"{array}\n# The finaliser, a second job:\n\n{last.script()}"
+
+
+def submit(work: Work, order: Order, profile: Profile, after: list[str]) -> None:
+    """Queue the work behind the jobs `after`, and record its job ids in its claim."""
+    claim, folder = order.claim, _plain_path(order.logs)
+    assert claim.slurm_name
+    if folder != order.logs:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.unlink(missing_ok=True)
+        folder.symlink_to(order.logs)
+    first = _executor(folder, _main_options(work, profile, order.workers, claim.slurm_name, after))
+    try:
+        if isinstance(work, Gang):
+            task = partial(run_gang_in_job, order, _warning_s(profile))
+            job_ids = [first.submit(_as_job, task).job_id]
+        else:
+            tasks = [Task(order, number).run_in_array for number in range(order.workers)]
+            array = first.map_array(_as_job, tasks)[0]
+            job_ids = [array.job_id.partition("_")[0]]
+            last = _executor(folder, _finaliser_options(profile, claim.slurm_name, job_ids))
+            try:
+                job_ids.append(last.submit(_as_job, partial(finalise_in_job, order)).job_id)
+            except BaseException:
+                scheduler.cancel(job_ids[0])  # nothing would ever finish it
+                raise
+    except (FailedJobError, FailedSubmissionError) as error:
+        raise UserError(
+            f"Slurm refused the job: {str(error).strip()}\n"
+            "Check the profile against `sinfo`; --dry-run prints the batch script."
+        ) from None
+    claim.record_jobs(job_ids)
+
+
+def check_slurm_is_here() -> None:
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "--slurm needs sbatch, which is not on this machine's PATH.\n"
+            "Run the command on the cluster's login node, or leave --slurm out to run it here."
+        )
+
+
+def _as_job(task: Callable[[], None]) -> None:
+    try:
+        task()
+    except Exception as error:
+        if not isinstance(error, UserError | OSError):
+            traceback.print_exception(error)
+        sys.exit(f"hpc-retina: {describe(error)}")
+
+
+def _plain_path(logs: Path) -> Path:
+    """Slurm and submitit both expand % in a path, so such a folder is reached through a link."""
+    if str(logs).isprintable() and not re.search(r"[%\\]", str(logs)):
+        return logs
+    return Path.home() / ".cache" / "hpc-retina" / "logs" / digest(str(logs))[:16]
+
+
+def _executor(folder: Path, options: Mapping[str, Any]) -> _Executor:
+    executor = _Executor(folder)
+    executor.update_parameters(**options)
+    return executor
+
+
+def _warning_s(profile: Profile) -> int:
+    return min(profile.warning_seconds, profile.time * 60 // 3)
+
+
+def _main_options(
+    work: Work, profile: Profile, workers: int, name: str, after: Sequence[str]
+) -> dict[str, Any]:
+    if isinstance(work, Gang):
+        options = _options(profile, name, after, profile.cpus, profile.gpus, profile.memory)
+        options["srun_args"].append("--kill-on-bad-exit=1")
+        return {**options, "nodes": profile.nodes}
+    gpus = min(profile.gpus, 1) if work.uses_torch else 0
+    options = _sweep_options(profile, name, after, gpus, one_cpu=not work.uses_torch)
+    return {**options, "array_parallelism": profile.array_throttle or workers}
+
+
+def _finaliser_options(profile: Profile, name: str, after: Sequence[str]) -> dict[str, Any]:
+    return _sweep_options(profile, name, after, gpus=0, one_cpu=True)
+
+
+def _sweep_options(
+    profile: Profile, name: str, after: Sequence[str], gpus: int, one_cpu: bool
+) -> dict[str, Any]:
+    """One process, with one GPU's share of a node."""
+    shares = max(profile.gpus, 1)
+    cpus = 1 if one_cpu else max(profile.cpus // shares, 1)
+    if profile.gpus and not gpus and profile.cpu_partition:
+        profile = profile.model_copy(
+            update={"partition": profile.cpu_partition, "qos": "", "sbatch": {}}
+        )
+    return _options(profile, name, after, cpus, gpus, profile.memory // shares)
+
+
+def _options(
+    profile: Profile, name: str, after: Sequence[str], cpus: int, gpus: int, megabytes: int
+) -> dict[str, Any]:
+    # Where Slurm does not fence devices off, a job without GPUs would see other people's.
+    variables = thread_limits(cpus) | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    options = {
+        "job_name": name,
+        "partition": profile.partition,
+        "account": profile.account,
+        "qos": profile.qos,
+        "time": profile.time,
+        "ntasks_per_node": 1,
+        "cpus_per_task": cpus,
+        "mem": f"{megabytes}M",
+        "gres": gpus and ":".join(filter(None, ["gpu", profile.gpu_type, str(gpus)])),
+        # afterany, since a job whose afterok fails stays in the queue for ever
+        "dependency": after and f"afterany:{':'.join(after)}",
+        "signal_delay_s": _warning_s(profile),
+        "stderr_to_stdout": True,
+        "setup": [*profile.setup, "export " + " ".join(f"{k}={v}" for k, v in variables.items())],
+        "srun_args": [f"--cpus-per-task={cpus}", "--export=ALL"],  # srun inherits neither for sure
+        "additional_parameters": {"requeue": True, **profile.sbatch},
+    }
+    # submitit's default key is rejected by sites that track them.
+    return {"wckey": None, **{key: value for key, value in options.items() if value}}

@@ -1,0 +1,53 @@
+"""What commands print: messages, and progress as a bar on a terminal or plain lines in a log."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from hpc_retina.errors import UserError
+
+LOG_INTERVAL_S = 30.0
+
+Meter = Callable[[], tuple[int, int]]
+"""Returns how much is done and how much there is."""
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+@contextmanager
+def progress(unit: str, meter: Meter, interval_s: float = 0.5) -> Iterator[None]:
+    """Show `meter` for as long as the block runs."""
+    over = threading.Event()
+
+    def watch(show: Callable[[int, int], None], pause_s: float) -> None:
+        while not over.wait(pause_s):
+            with suppress(OSError, UserError):  # such as an input that is not made yet
+                show(*meter())
+
+    display, pause_s = (_bar, interval_s) if sys.stdout.isatty() else (_lines, LOG_INTERVAL_S)
+    with display(unit) as show:
+        thread = threading.Thread(target=watch, args=(show, pause_s), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+
+@contextmanager
+def _lines(unit: str) -> Iterator[Callable[[int, int], None]]:
+    yield lambda done, total: say(f"{time.strftime('%H:%M:%S')} {done:,} of {total:,} {unit}")
+
+
+@contextmanager
+def _bar(unit: str) -> Iterator[Callable[[int, int], None]]:
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=True) as bar:
+        task = bar.add_task(unit, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)

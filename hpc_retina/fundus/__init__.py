@@ -1,0 +1,1 @@
+"""Colour fundus photographs: reading, cropping, labels and phantoms."""

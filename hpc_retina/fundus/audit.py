@@ -1,0 +1,77 @@
+"""What a user should know about a new set: its labels, their problems, and duplicates."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import pandas as pd
+
+from hpc_retina.fundus.catalogue import Catalogue
+from hpc_retina.quality.duplicates import earlier_copies
+from hpc_retina.store.tables import CODES, UNKNOWN, write_csv
+
+DUPLICATES, LABEL_PROBLEMS = "duplicates.csv", "label_problems.csv"
+_PROBLEMS = {
+    "row without an image": "Label rows without an image",
+    "image without a row": "Images without a label row",
+    "tables disagree": "Labels left unknown because the tables disagree",
+}
+
+
+def audit(out: Path, table: pd.DataFrame, catalogue: Catalogue) -> list[str]:
+    """Write the lists of problems into `out`, and return sentences for the summary."""
+    notes = [_counts(table, name) for name in ("quality", "dr_grade") if table[name].max() >= 0]
+    notes += catalogue.notes
+    if fallbacks := (~table["circle_found"]).sum():
+        notes.append(
+            f"Images without a circle, cropped to their lit area: {fallbacks:,} "
+            "(--where circle_found=false selects them)."
+        )
+    if torn := (table.groupby("patient")["split"].nunique() > 1).sum():
+        notes.append(f"Patients whom the given splits put on two sides: {torn:,}.")
+    return notes + _label_problems(out, catalogue) + _duplicates(out, table)
+
+
+def _counts(table: pd.DataFrame, column: str) -> str:
+    names = {UNKNOWN: "unknown", **dict(enumerate(CODES.get(column, ())))}
+    counts = table[column].value_counts().sort_index().to_dict()
+    parts = (f"{count:,} {names.get(int(str(c)), f'of grade {c}')}" for c, count in counts.items())
+    return f"{column}: {', '.join(parts)}."
+
+
+def _label_problems(out: Path, catalogue: Catalogue) -> list[str]:
+    if not catalogue.problems:
+        return []
+    columns = ["problem", "file", "detail"]
+    write_csv(out / LABEL_PROBLEMS, pd.DataFrame(catalogue.problems, columns=columns))
+    files = defaultdict(list)
+    for kind, file, _ in catalogue.problems:
+        files[kind].append(file)
+    return [
+        f"{_PROBLEMS[kind]}: {len(names):,} (first: {names[0]}); see {LABEL_PROBLEMS}."
+        for kind, names in files.items()
+    ]
+
+
+def _duplicates(out: Path, table: pd.DataFrame) -> list[str]:
+    if not (originals := earlier_copies(table["fingerprint"])):
+        return []
+    copy, original = table.iloc[list(originals)], table.iloc[list(originals.values())]
+
+    def differ(column: str) -> pd.Series:
+        one, other = copy[column].reset_index(drop=True), original[column].reset_index(drop=True)
+        return (one != other) & (one != UNKNOWN) & (other != UNKNOWN)
+
+    pairs = pd.DataFrame(
+        {
+            "id": copy["id"].to_numpy(),
+            "duplicate_of": original["id"].to_numpy(),
+            "splits_differ": differ("split"),
+            "labels_differ": differ("quality") | differ("dr_grade"),
+        }
+    )
+    write_csv(out / DUPLICATES, pairs)
+    return [
+        f"Duplicate photographs: {len(pairs):,}, of which {pairs['splits_differ'].sum():,} in "
+        f"another split and {pairs['labels_differ'].sum():,} with other labels; see {DUPLICATES}. "
+        "Scores leave out duplicates of training images."
+    ]

@@ -1,0 +1,253 @@
+"""Everything that is known about the photographs before one is opened."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from hpc_retina.errors import UserError
+from hpc_retina.fundus.archives import Unusable
+from hpc_retina.fundus.label_values import Value, fill_column, looks_like_a_label
+from hpc_retina.fundus.labels import STANDARD_COLUMNS, FileIndex, Joined, check_chosen, join_table
+from hpc_retina.fundus.patients import EYES, name_fields
+from hpc_retina.fundus.sheets import check_table_size
+from hpc_retina.fundus.sources import Entry, Listing, Reader, fold, split_suffix
+from hpc_retina.settings.dataset import Part
+from hpc_retina.store.shards import RESERVED
+
+_OWN_COLUMNS = RESERVED | {"id", "source", "patient_known", "circle_found", "fingerprint", "input"}
+
+
+@dataclass(slots=True)
+class Item:
+    entry: Entry
+    labels: dict[str, Value]
+    """A standard column is missing where it is unknown; `split` is the official one."""
+    masks: dict[str, Entry]
+    id: str = ""
+
+
+@dataclass
+class Catalogue:
+    items: list[Item] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    problems: list[tuple[str, str, str]] = field(default_factory=list)
+    """With the labels: the kind of problem, the file or row, and details."""
+    notes: list[str] = field(default_factory=list)
+
+
+def make_catalogue(listing: Listing, given: Sequence[Entry], parts: Sequence[Part]) -> Catalogue:
+    """`given` are the user's own tables. A photograph belongs to the first part that takes it."""
+    catalogue = Catalogue(skipped=list(listing.skipped))
+    everything = FileIndex(listing.images)
+    unclaimed = [t for t in given if not any(_fits(t, part.labels) for part in parts)]
+    items: dict[Entry, Item] = {}
+    joins: list[Joined] = []
+    for part in parts:
+        free = [e for e in listing.images if e not in items and _fits(e, part.images)]
+        if not free:
+            continue
+        masks = {entry: _find_masks(entry, part, everything) for entry in free}
+        for found in list(masks.values()):
+            for mask in found.values():
+                masks.pop(mask, None)
+        index = FileIndex(masks)
+        own = [t for t in given if _fits(t, part.labels)]
+        own = own or [t for t in listing.tables if _fits(t, part.labels)]
+        if part.labels and not (own or unclaimed):
+            catalogue.notes.append(f"No table named {part.labels[0]} was found; see --labels.")
+        own_joins = _join(own, index, part)
+        joins += own_joins
+        for entry, found in masks.items():
+            if not part.listed_only or any(entry in join.values for join in own_joins):
+                items[entry] = Item(entry, _from_name(entry, part), found)
+    _account_for_the_rest(catalogue, listing, items, parts)
+    joins += _join(unclaimed, FileIndex(items), parts[0])
+    for part in parts:
+        check_chosen(part.columns if joins or not part.labels else {}, joins)
+    _name(catalogue.items)
+    _label(catalogue, joins, {name for part in parts for name in part.columns})
+    _unite_patients(catalogue.items)
+    return catalogue
+
+
+def _fits(entry: Entry, globs: Iterable[str]) -> bool:
+    return any(glob == "*" or entry.matches(glob) for glob in globs)
+
+
+def _join(tables: Sequence[Entry], index: FileIndex, part: Part) -> list[Joined]:
+    for table in tables:
+        check_table_size(table.name, table.size)
+    joins = []
+    with closing(Reader()) as reader:
+        for table, data in reader.in_order(tables):
+            if isinstance(data, Unusable):
+                raise UserError(f"{table.name}: {data}.")
+            joins += join_table(table.name, data, index, part.columns)
+    return joins
+
+
+def _from_name(entry: Entry, part: Part) -> dict[str, Value]:
+    usual = name_fields(entry, None)
+    fields = name_fields(entry, part.pattern) if part.pattern else usual
+    eye = EYES.get((usual | fields).get("eye", "").casefold())
+    known = {"patient": fields.get("patient"), "laterality": eye, "split": part.split}
+    return {name: value for name, value in known.items() if value}
+
+
+def _find_masks(entry: Entry, part: Part, index: FileIndex) -> dict[str, Entry]:
+    masks = {}
+    for name, template in part.masks.items():
+        fields = {"stem": entry.stem, **name_fields(entry, part.pattern)}
+        folders, _, file = template.removesuffix(".*").rpartition("/")
+        try:
+            folders, file = folders.format_map(fields), file.format_map(fields)
+        except KeyError:  # the pattern does not fit this name
+            continue
+        found = [m for m in index.same_stem(file) if m != entry]
+        found = [mask for mask in found if not folders or mask.matches(f"{folders}/*")]
+        nearness = [_shared_folders(entry, mask) for mask in found]
+        found = [m for m, near in zip(found, nearness, strict=True) if near == max(nearness)]
+        if len(found) > 1:
+            raise UserError(
+                f"The {name} mask of {entry.name} could be {found[0].name} or {found[1].name}.\n"
+                "Put its folder in the recipe's pattern."
+            )
+        if found:
+            masks[name] = found[0]
+    return masks
+
+
+def _shared_folders(a: Entry, b: Entry) -> int:
+    pairs = list(zip(a.folders, b.folders, strict=False))
+    return next((depth for depth, (one, other) in enumerate(pairs) if one != other), len(pairs))
+
+
+def _account_for_the_rest(
+    catalogue: Catalogue, listing: Listing, items: Mapping[Entry, Item], parts: Sequence[Part]
+) -> None:
+    catalogue.items = [items[entry] for entry in listing.images if entry in items]
+    used = {*items, *(mask for item in items.values() for mask in item.masks.values())}
+    for entry in listing.images:
+        if entry not in used:
+            unlisted = any(_fits(entry, part.images) for part in parts)
+            reason = "the recipe's tables do not list it" if unlisted else "it is not in the recipe"
+            catalogue.skipped.append((entry.name, reason))
+    useful = {entry.source for entry in (*used, *listing.tables)} if items else set()
+    for number, source in enumerate(listing.sources):
+        if number in useful:
+            continue
+        if any(entry.source == number for entry in listing.images):
+            wanted = dict.fromkeys(
+                f"those listed in {part.labels[0]}" if part.listed_only else part.images[0]
+                for part in parts
+            )
+            raise UserError(
+                f"{source} holds none of the recipe's photographs: {'; '.join(wanted)}.\n"
+                "Give the dataset's top folder, and with --labels any table that lies elsewhere."
+            )
+        first = " (first skipped: {}: {})".format(*listing.skipped[0]) if listing.skipped else ""
+        raise UserError(f"{source} holds no usable image{first}.\nCheck the path.")
+    for part in parts:
+        if part.pattern and not any(name_fields(entry, part.pattern) for entry in items):
+            raise UserError(
+                f"The pattern {part.pattern} fits no file's name, such as "
+                f"{catalogue.items[0].entry.stem}.\nA pattern sees folders only if it has a slash."
+            )
+
+
+def _name(items: Sequence[Item]) -> None:
+    """An id is the stem, with as many folders, and at last the suffix, as tell it from others."""
+
+    def candidate(entry: Entry, level: int) -> str:
+        steps = split_suffix(entry.name)[0].split("/")
+        return "/".join(steps[-level - 1 :]) if level < len(steps) else entry.name
+
+    level, waiting, taken = 0, list(items), set[str]()
+    deepest = max(item.entry.name.count("/") for item in items) + 1
+    while waiting:
+        for item in waiting:
+            item.id = candidate(item.entry, level)
+        # In any letter case, because an export may land on a disk that ignores it.
+        counts = Counter(fold(item.id) for item in waiting) + Counter(taken)
+        if level > deepest:
+            repeats = Counter(taken)
+            for item in waiting:
+                repeats[fold(item.id)] += 1
+                item.id += f"~{repeats[fold(item.id)]}" if repeats[fold(item.id)] > 1 else ""
+            return
+        taken |= {fold(item.id) for item in waiting if counts[fold(item.id)] == 1}
+        waiting = [item for item in waiting if counts[fold(item.id)] > 1]
+        level += 1
+
+
+def _label(catalogue: Catalogue, joins: Sequence[Joined], chosen: set[str]) -> None:
+    if not joins:
+        return
+    if not any(join.values for join in joins):
+        first = next((text for join in joins for text in join.strays.values()), "none")
+        raise UserError(
+            f"No row of {', '.join(join.table for join in joins)} names one of the photographs "
+            f"(first row: {first}; first photograph: {catalogue.items[0].entry.name}).\n"
+            "Check that the table belongs to these files, or choose a column: --columns file=NAME."
+        )
+    further = _further_columns(catalogue, joins, chosen)
+    for item in catalogue.items:
+        rows = [
+            (join.table, join.values[item.entry]) for join in joins if item.entry in join.values
+        ]
+        if not rows:
+            catalogue.problems.append(("image without a row", item.entry.name, ""))
+        for column in (*STANDARD_COLUMNS, *further):
+            said = [(table, row[column]) for table, row in rows if column in row]
+            if len({str(value).casefold() for _, value in said}) == 1:
+                item.labels[column] = said[0][1]
+            elif said:
+                detail = f"{column}: " + "; ".join(f"{value} in {table}" for table, value in said)
+                if column in ("patient", "split"):
+                    raise UserError(f"The tables disagree on {item.entry.name}, {detail}.")
+                catalogue.problems.append(("tables disagree", item.entry.name, detail))
+    for column in further:
+        filled = fill_column([item.labels.get(column) for item in catalogue.items])
+        for item, value in zip(catalogue.items, filled, strict=True):
+            item.labels[column] = value
+    for join in joins:
+        for number, text in join.strays.items():
+            catalogue.problems.append(("row without an image", text, f"{join.table}, row {number}"))
+
+
+def _further_columns(catalogue: Catalogue, joins: Sequence[Joined], chosen: set[str]) -> list[str]:
+    values: dict[str, list[Value]] = defaultdict(list)
+    for row in (row for join in joins for row in join.values.values()):
+        for column in row.keys() - STANDARD_COLUMNS:
+            values[column].append(row[column])
+    ours = {name for name in values if name in _OWN_COLUMNS or name.startswith("has_")}
+    for name in ours & chosen:
+        raise UserError(f"A set has its own column {name}. Rename it: --columns my_{name}=HEADING.")
+    kept = {n for n in values.keys() - ours if n in chosen or looks_like_a_label(n, values[n])}
+    if left_out := sorted(values.keys() - kept):
+        catalogue.notes.append(
+            f"Columns left out, as they may identify someone or have a reserved name: "
+            f"{', '.join(left_out)}. To keep one, pass --columns NAME=HEADING."
+        )
+    return sorted(kept)
+
+
+def _unite_patients(items: Sequence[Item]) -> None:
+    """Give all of a patient's photographs one spelling of the patient, and one official split."""
+    patients: dict[str, list[Item]] = defaultdict(list)
+    for item in items:
+        if "patient" in item.labels:
+            patients[fold(str(item.labels["patient"]))].append(item)
+    for own in patients.values():
+        shared: dict[str, Value] = {"patient": min(str(item.labels["patient"]) for item in own)}
+        splits = {item.labels["split"]: item for item in own if "split" in item.labels}
+        if len(splits) > 1:
+            places = " and ".join(f"{item.entry.name} is in {s}" for s, item in splits.items())
+            raise UserError(
+                f"Patient {shared['patient']} would be in two splits: {places}.\n"
+                "Give them one split, or give none, so that the set is split by patient."
+            )
+        shared |= {"split": split for split in splits}
+        for item in own:
+            item.labels |= shared

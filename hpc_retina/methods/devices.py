@@ -1,0 +1,28 @@
+"""Choosing the device, and moving images to and from networks."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def pick_device(*, exact: bool = False) -> torch.device:
+    """CUDA where there is one.
+
+    `exact` turns TF32 off, whose rounding would make an image depend on the rest of its batch.
+    """
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if exact:
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def to_unit(images: np.ndarray | Tensor, device: torch.device | None = None) -> Tensor:
+    """uint8 to float32 in [0, 1], converted after the transfer."""
+    return torch.as_tensor(images, device=device).float() / 255
+
+
+def to_pictures(images: Tensor) -> np.ndarray:
+    """(N, 3, H, W) in [0, 1] to uint8 (N, H, W, 3)."""
+    return (images.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()

@@ -1,0 +1,67 @@
+"""Good photographs spoilt on the fly, for the paired term.
+
+A model shown one degradation learns to invert that formula. So most images here get a mixture of
+random smooth fields instead. The `cataract` and `blink` kinds are never used: they are the check
+that the model learnt something general.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hpc_retina.fundus.degradation import KINDS, distance_from, enlarge, field_mean, gaussian_blur
+
+_GRID = 32
+
+
+def spoil(images: Tensor, mask: Tensor, standard_share: float) -> Tensor:
+    """Degrade about `standard_share` of the batch by the published model, the rest at random."""
+    count = int(len(images) * standard_share + torch.rand(()).item())
+    parts = []
+    if count:
+        standard = KINDS["standard"]
+        draws = torch.rand(count, len(standard.ranges), device=images.device)
+        parts.append(standard(images[:count], mask[:count], standard.parameters(draws)))
+    if count < len(images):
+        parts.append(_random_faults(images[count:], mask[count:]))
+    return torch.cat(parts)
+
+
+def _random_faults(images: Tensor, mask: Tensor) -> Tensor:
+    """Defocus, uneven light, a dark patch, a veil, flare at the rim and noise, each by chance."""
+    count, device = len(images), images.device
+
+    def uniform(low: float, high: float, channels: int = 1) -> Tensor:
+        return torch.empty(count, channels, 1, 1, device=device).uniform_(low, high)
+
+    def chance(probability: float) -> Tensor:
+        return uniform(0, 1) < probability
+
+    def field(knots: int) -> Tensor:
+        noise = torch.randn(count, 1, knots, knots, device=device)
+        return F.interpolate(noise, _GRID, mode="bicubic", align_corners=True)
+
+    def distance(spread: float) -> Tensor:
+        return distance_from(uniform(-spread, spread), uniform(-spread, spread), _GRID)
+
+    patch = torch.exp(-((distance(0.35) / uniform(0.12, 0.4)) ** uniform(2, 4)))
+    light = (field(3) * uniform(0, 0.45) * chance(0.5)).clamp_max(0.4).exp()
+    light = light * (1 - patch * uniform(0.4, 0.95) * chance(0.35))
+    light = light * (uniform(-1.6, 0) * chance(0.25)).exp()
+
+    # A veil has mostly the eye's own colour. Were it any colour, the model would learn to trust
+    # none, and would paint every eye the average one.
+    colour = field_mean(images, mask) * light.mean((2, 3), True)
+    level = colour.mean(1, True)
+    foreign = level * uniform(1, 2) * uniform(0.85, 1.15, 3)
+    tint = torch.lerp(colour, foreign, uniform(0, 1) * chance(0.4)) * (field(4) * 0.1).exp()
+    veil = (uniform(0.2, 0.75) * chance(0.6) * (field(3) * 0.15).exp()).clamp_max(0.85)
+    rim = torch.sigmoid((distance(0.18) - uniform(0.38, 0.58)) / uniform(0.025, 0.08))
+    flare = (rim * uniform(0.1, 0.8) * chance(0.3) * uniform(0.75, 1.1, 3)).clamp_max(0.85)
+    gain = light * (1 - veil) * (1 - flare / 2)
+    offset = veil * tint + flare * (0.3 + level)
+
+    sigma = 1e-4 + uniform(0.002, 0.009) * chance(0.5)
+    spoilt = gaussian_blur(images, sigma, reach=0.025) * enlarge(gain, images)
+    spoilt = spoilt + enlarge(offset, images) + torch.randn_like(images) * uniform(0, 0.003)
+    return torch.lerp(images, (spoilt.clamp(0, 1) * 255).round() / 255, mask)

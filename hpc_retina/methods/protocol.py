@@ -1,0 +1,164 @@
+"""What the one training loop asks of a method, and what it hands over in return."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpc_retina.settings.method import MethodConfig
+from hpc_retina.store.pools import Pool
+
+_ORDER, _ITEM = 1, 2  # keep the random streams apart
+
+
+class Model(nn.Module):
+    """The part of a method that is saved as `model.safetensors`.
+
+    It is rebuilt as `cls(**spec)`, found by `architecture`. Stored models depend on both, so a
+    changed network gets a new name, or a new argument whose default is the old behaviour.
+    """
+
+    architecture: ClassVar[str]
+
+    def __init__(self, **spec: Any) -> None:
+        super().__init__()
+        self.spec = spec
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    train: Pool
+    val: Pool
+    """May be empty. It shares no patient or photograph with `train`."""
+
+    @property
+    def size(self) -> int:
+        return self.train.size
+
+
+@dataclass(frozen=True)
+class Draw:
+    """This worker's places in the run's endless stream of training images.
+
+    Whatever comes from it depends on the seed and the place alone, not on the number of workers
+    or on restarts.
+    """
+
+    seed: int
+    positions: range
+
+    def rows(self, count: int, stream: int = 0) -> np.ndarray:
+        """A row below `count` for each position: all rows, reshuffled for each pass."""
+        return np.array(
+            [_order(self.seed, stream, count, at // count)[at % count] for at in self.positions]
+        )
+
+    def rngs(self) -> list[np.random.Generator]:
+        """A generator for each position."""
+        return [np.random.default_rng([_ITEM, self.seed, at]) for at in self.positions]
+
+
+@lru_cache(maxsize=16)
+def _order(seed: int, stream: int, count: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([_ORDER, seed, stream, epoch]).permutation(count)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step's randomness and updates. With these alone, any number of workers acts as one."""
+
+    progress: float
+    """From 0 to 1 over the length that the run had at its first start, and 1 after that."""
+    batch_size: int
+    """Of the global batch."""
+    share: slice
+    """This worker's part of it."""
+    generator: torch.Generator
+    combine: Callable[[Sequence[Tensor]], None]
+    """Replaces each worker's tensors by their mean over the global batch."""
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal noise, (this worker's batch, *shape)."""
+        return self._draw(torch.randn, shape)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Noise in [0, 1), (this worker's batch, *shape)."""
+        return self._draw(torch.rand, shape)
+
+    def _draw(self, draw: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
+        device = self.generator.device
+        return draw(self.batch_size, *shape, generator=self.generator, device=device)[self.share]
+
+    def update(self, optimizer: Optimizer, loss: Tensor) -> None:
+        """Step `optimizer` down `loss`, which is a mean over this worker's images."""
+        groups = optimizer.param_groups
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        self.combine([parameter.grad for parameter in parameters])
+        optimizer.step()
+
+
+ConfigT = TypeVar("ConfigT", bound=MethodConfig)
+ModelT = TypeVar("ModelT", bound=Model)
+
+
+class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
+    """Networks and a step. Its `state_dict` and its optimisers are all that a restart keeps.
+
+    A subclass builds its networks in `__init__`, as attributes; the loop has seeded torch and
+    moves them to the device afterwards.
+    """
+
+    models: ClassVar[Sequence[type[Model]]]
+    """Every class that `model` can have."""
+    caption: ClassVar[str]
+    """What `samples` shows, for the report."""
+
+    model: ModelT
+    optimizers: Mapping[str, Optimizer]
+    """Set by the loop from `make_optimizers`."""
+
+    def __init__(self, config: ConfigT, data: TrainingData) -> None:
+        super().__init__()
+        self.config, self.data = config, data
+
+    @classmethod
+    def check(cls, config: ConfigT, data: TrainingData) -> list[str]:
+        """Refuse data that the method cannot train on, and say how it will be used."""
+        return []
+
+    @abstractmethod
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        """A schedule sets their rates in `step`, from `Step.progress`."""
+
+    def batch(self, draw: Draw) -> dict[str, np.ndarray]:
+        """Read one step's arrays. Runs ahead of `step`, in another thread."""
+        return {"images": self.data.train.images(draw.rows(len(self.data.train)))}
+
+    @abstractmethod
+    def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
+        """Train on a batch that is on the device, and return the scalar losses to log."""
+
+    @abstractmethod
+    def validate(self, model: ModelT) -> dict[str, float]:
+        """Measure the averaged model on `data.val`, in eval mode and without gradients."""
+
+    def score(self, measures: Mapping[str, float]) -> float | None:
+        """The model with the lowest score is kept; with None, the last one."""
+        return None
+
+    @abstractmethod
+    def samples(self, model: ModelT) -> np.ndarray:
+        """uint8 (N, H, W, 3) pictures for a person to judge, eight to a row."""

@@ -1,0 +1,1 @@
+"""Measures of images, as functions of arrays."""

@@ -1,0 +1,16 @@
+"""Every command and its settings. Command `x` is carried out by `hpc_retina.jobs.x.x`."""
+
+from hpc_retina.settings.base import Settings
+from hpc_retina.settings.demo import DemoSettings
+from hpc_retina.settings.export import ExportSettings
+from hpc_retina.settings.generate import GenerateSettings
+from hpc_retina.settings.ingest import IngestSettings
+from hpc_retina.settings.train import TrainSettings
+
+COMMANDS: dict[str, type[Settings]] = {
+    "demo": DemoSettings,
+    "ingest": IngestSettings,
+    "train": TrainSettings,
+    "generate": GenerateSettings,
+    "export": ExportSettings,
+}

@@ -1,0 +1,1 @@
+"""Sets, shards and runs on disk."""

@@ -1,0 +1,59 @@
+"""Any job may die at any line, so files are written beside their place and then renamed."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hpc_retina.errors import UserError
+
+SCRATCH_PATTERN = ".*.partial"
+
+
+@contextmanager
+def atomic_write(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds.
+
+    With `exclusive`, raise FileExistsError instead of replacing a file.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())  # a node that dies must not leave a name without its bytes
+        (os.link if exclusive else os.replace)(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
+    with atomic_write(path, exclusive=exclusive) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n", exclusive=exclusive)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(
+            f"{path} is damaged ({error}).\nDelete it and repeat the command that made its folder."
+        ) from None
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """The SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,106 @@
+"""A run is a folder holding one trained model. It is finished once it holds `run.json`."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import checksum, read_json, write_json
+from hpc_retina.store.formats import FORMAT, check_format
+
+MANIFEST = "run.json"
+MODEL = "model.safetensors"
+CONFIG = "config.toml"
+METRICS = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
+SAMPLES = "samples"
+REPORT = "report.html"
+SEEN = "patient_data/seen.json"
+
+
+class Run:
+    """A finished run, of one of `methods` if they are given."""
+
+    def __init__(self, path: Path, methods: Collection[str] = ()) -> None:
+        self.path = path
+        self.manifest = read_manifest(path)
+        self.method: str = self.manifest["method"]
+        self.identity: str = self.manifest["model_sha256"]
+        if methods and self.method not in methods:
+            raise UserError(
+                f"{path} holds a model from `train {self.method}`. "
+                f"This command needs one from `train {'` or `train '.join(methods)}`."
+            )
+        if not model_intact(path):
+            raise UserError(
+                f"{path / MODEL} is missing or is not the model that {MANIFEST} records.\n"
+                "Repeat the `train` command: it writes the model again from the last checkpoint."
+            )
+
+    def seen(self) -> tuple[list[str], list[str]]:
+        """The patients, and the images' fingerprints, that the model was fitted or selected on."""
+        if not (self.path / SEEN).exists():
+            raise UserError(
+                f"{self.path / SEEN} is missing, so a score could include training patients.\n"
+                "Use the run's original folder."
+            )
+        seen = read_json(self.path / SEEN)
+        check_format(self.path / SEEN, seen.get("format"))
+        return seen["patients"], seen["fingerprints"]
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    if not (path / MANIFEST).is_file():
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Check the path of the run.")
+        raise UserError(
+            f"{path} is not a finished run: it has no {MANIFEST}.\n"
+            "Give the --out folder of a `train` command, and repeat that command if it stopped."
+        )
+    manifest: dict[str, Any] = read_json(path / MANIFEST)
+    check_format(path / MANIFEST, manifest.get("format"))
+    return manifest
+
+
+def model_intact(path: Path) -> bool:
+    model = path / MODEL
+    return model.exists() and checksum(model) == read_manifest(path)["model_sha256"]
+
+
+def write_seen(path: Path, patients: Iterable[str], fingerprints: Iterable[str]) -> None:
+    (path / SEEN).parent.mkdir(mode=0o750, exist_ok=True)
+    seen = {"patients": sorted(set(patients)), "fingerprints": sorted(set(fingerprints) - {""})}
+    write_json(path / SEEN, {"format": FORMAT, **seen})
+
+
+def finish_run(path: Path, facts: Mapping[str, Any]) -> None:
+    manifest = {"format": FORMAT, "kind": "run", "model_sha256": checksum(path / MODEL), **facts}
+    write_json(path / MANIFEST, manifest)
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    if not (path / METRICS).exists():
+        return []
+    return _records((path / METRICS).read_bytes().splitlines())
+
+
+def images_seen(path: Path) -> int:
+    """How far training has come, from the end of its metrics alone."""
+    if not (path / METRICS).exists():
+        return 0
+    with (path / METRICS).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
+        records = _records(file.read().splitlines())
+    return records[-1]["images_seen"] if records else 0
+
+
+def _records(lines: Iterable[bytes]) -> list[dict[str, Any]]:
+    records = []
+    for line in lines:
+        try:
+            records.append(json.loads(line))
+        except ValueError:  # cut short by a kill, or still being written
+            continue
+    return [record for record in records if isinstance(record, dict)]

@@ -1,0 +1,130 @@
+"""One HDF5 file of images. It opens with plain h5py and no plugin."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pandas as pd
+
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import atomic_write
+from hpc_retina.store.formats import FORMAT, check_format
+
+RESERVED = frozenset({"images", "mask", "annotations", "skipped", "image", "file"})
+"""Names that a column cannot have."""
+
+
+def shard_paths(folder: Path, count: int) -> list[Path]:
+    digits = max(5, len(str(count - 1)))
+    return [folder / "shards" / f"{index:0{digits}}.h5" for index in range(count)]
+
+
+class ShardWriter:
+    """Appends to a shard, holding no image in memory."""
+
+    def __init__(self, file: h5py.File, size: int, annotations: Sequence[str], gzip: bool) -> None:
+        def stack(name: str, shape: tuple[int, ...], gzip: bool) -> h5py.Dataset:
+            return file.create_dataset(
+                name,
+                (0, *shape),
+                np.uint8,
+                maxshape=(None, *shape),
+                chunks=(1, *shape),
+                compression=1 if gzip else None,
+            )
+
+        self._images = stack("images", (size, size, 3), gzip)
+        self._mask = stack("mask", (size, size), True)
+        self._annotations = {
+            name: stack(f"annotations/{name}", (size, size), True) for name in annotations
+        }
+        self.columns: dict[str, list[Any]] = defaultdict(list)
+        self.skipped: list[tuple[str, str]] = []
+
+    def add(
+        self,
+        image: np.ndarray,
+        mask: np.ndarray,
+        row: Mapping[str, Any],
+        annotations: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        """Add a uint8 (H, W, 3) image, its (H, W) field of view, its columns and its annotations.
+
+        Every row of a set has the same columns, each always str, int, float or bool. For each of
+        the shard's annotations, the column `has_<name>` records whether this image came with it.
+        """
+        annotations = annotations or {}
+        _append(self._images, image)
+        _append(self._mask, mask != 0)
+        row = {**row, **{f"has_{name}": name in annotations for name in self._annotations}}
+        for name, stack in self._annotations.items():
+            _append(stack, annotations.get(name, np.zeros_like(mask)) != 0)
+        for name, value in row.items():
+            self.columns[name].append(value)
+
+    def skip(self, source: str, reason: str) -> None:
+        """Record a file that could not be stored, for `skipped.csv`."""
+        self.skipped.append((source, reason))
+
+
+def _append(stack: h5py.Dataset, item: np.ndarray) -> None:
+    count = len(stack)
+    stack.resize(count + 1, axis=0)
+    stack[count] = item.astype(np.uint8, copy=False)
+
+
+@contextmanager
+def write_shard(
+    path: Path, size: int, *, annotations: Sequence[str] = (), gzip: bool = False
+) -> Iterator[ShardWriter]:
+    """Write a shard of `size` px images, whole or not at all."""
+    # One process writes and nobody reads until the rename, so HDF5's lock, which some network
+    # filesystems refuse, is not needed.
+    with atomic_write(path) as scratch, h5py.File(scratch, "w", locking=False) as file:
+        file.attrs["format"] = FORMAT
+        writer = ShardWriter(file, size, annotations, gzip)
+        yield writer
+        for name, values in writer.columns.items():
+            if isinstance(values[0], str):
+                file.create_dataset(name, data=values, dtype=h5py.string_dtype())
+            else:
+                file[name] = np.asarray(values)
+        file.attrs["columns"] = json.dumps(list(writer.columns))
+        if writer.skipped:
+            file["skipped"] = json.dumps(writer.skipped)
+
+
+def open_shard(path: Path) -> h5py.File:
+    try:
+        file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+    except OSError as error:
+        raise damaged(path, error) from None
+    check_format(path, file.attrs.get("format"))
+    return file
+
+
+def damaged(path: Path, cause: object) -> UserError:
+    return UserError(
+        f"{path} cannot be read: {cause}.\n"
+        "If it is damaged, delete it and repeat the command that made its set."
+    )
+
+
+def read_columns(file: h5py.File) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            name: (file[name].asstr() if h5py.check_string_dtype(file[name].dtype) else file[name])[
+                :
+            ]
+            for name in json.loads(file.attrs["columns"])
+        }
+    )
+
+
+def read_skipped(file: h5py.File) -> list[list[str]]:
+    return json.loads(file["skipped"][()]) if "skipped" in file else []

@@ -1,0 +1,68 @@
+"""A set's columns as a table: filtering them, and writing them for a spreadsheet."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from hpc_retina.errors import UserError, suggest
+from hpc_retina.store.atomic import atomic_write
+from hpc_retina.store.splits import SPLITS
+
+UNKNOWN = -1
+CODES = {"quality": ("good", "usable", "reject")}
+"""The names of the integer codes of a column."""
+
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def matches(table: pd.DataFrame, where: Mapping[str, Sequence[str]]) -> np.ndarray:
+    """Which rows hold, in each column of `where`, one of its values."""
+    keep = np.ones(len(table), bool)
+    for name, wanted in where.items():
+        if name not in table:
+            raise UserError(f"There is no column {name} to filter by. {suggest(name, table)}")
+        column = table[name]
+        if pd.api.types.is_numeric_dtype(column):
+            keep &= column.isin([_number(name, value) for value in wanted]).to_numpy()
+            continue
+        for value in wanted:
+            if name == "split" and value.lower() not in SPLITS:
+                raise UserError(f"There is no split {value}. {suggest(value, SPLITS)}")
+        # An id or a patient is spelt exactly: two files may differ in letter case alone.
+        if name not in ("id", "patient", "source"):
+            column, wanted = column.str.lower(), [value.lower() for value in wanted]
+        keep &= column.isin(wanted).to_numpy()
+    return keep
+
+
+def _number(column: str, value: str) -> float:
+    names = {name: code for code, name in enumerate(CODES.get(column, ()))} | {"unknown": UNKNOWN}
+    try:
+        return (names | {"false": 0, "true": 1})[value.lower()]
+    except KeyError:
+        try:
+            return float(value)
+        except ValueError:
+            raise UserError(
+                f"{column}={value}: that column holds numbers. Give one, or one of: "
+                f"{', '.join(names)}."
+            ) from None
+
+
+def describe_where(where: Mapping[str, Sequence[str]]) -> str:
+    return " ".join(f"{column}={','.join(values)}" for column, values in where.items())
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Text that a spreadsheet would run as a formula is written after an apostrophe."""
+
+    def inert(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA_START.match(cell) else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: text[name].map(inert) for name in text})
+    with atomic_write(path) as scratch:
+        safe.rename(columns=inert).to_csv(scratch, index=False, errors="backslashreplace")

@@ -1,0 +1,53 @@
+"""Weights on disk: safetensors with a JSON header and a checksum. Loading runs no code."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import atomic_write
+from hpc_retina.store.formats import FORMAT, check_format
+
+# One key only: safetensors writes several in random order, which would change the file's checksum.
+_KEY = "hpc_retina"
+
+
+class DamagedFile(UserError):
+    pass
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    copies = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
+    stamped = {**header, "format": FORMAT, "sha256": _checksum(copies)}
+    with atomic_write(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(copies, {_KEY: json.dumps(stamped)}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}).") from None
+    check_format(path, header.get("format"))
+    if header["sha256"] != _checksum(tensors):
+        raise DamagedFile(f"{path} is damaged: its weights do not match their checksum.")
+    return tensors, header
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    sha256 = hashlib.sha256()
+    for name in sorted(tensors):
+        sha256.update(name.encode())
+        sha256.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return sha256.hexdigest()

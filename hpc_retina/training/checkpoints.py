@@ -1,0 +1,68 @@
+"""Saving a run's state, and finding the newest copy that is whole."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from hpc_retina.console import say
+from hpc_retina.errors import UserError
+from hpc_retina.store.runs import CHECKPOINTS
+from hpc_retina.store.tensors import DamagedFile, read_tensors, write_tensors
+from hpc_retina.training.state import Counters, State
+from hpc_retina.training.team import Team
+
+_KEEP = 2  # one to spare, in case the newest is damaged
+_NONE = -1
+
+
+def checkpoint_path(run: Path, images_seen: int) -> Path:
+    return run / CHECKPOINTS / f"{images_seen:012}.safetensors"
+
+
+def saved(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((run / CHECKPOINTS).glob("[0-9]" * 12 + ".safetensors"))
+
+
+def save(run: Path, state: State) -> None:
+    path = checkpoint_path(run, state.counters.images_seen)
+    write_tensors(path, state.tensors(), {"counters": asdict(state.counters)})
+    for old in saved(run)[:-_KEEP]:
+        old.unlink()
+
+
+def last_counters(run: Path) -> Counters:
+    return Counters(**read_tensors(saved(run)[-1])[1]["counters"])
+
+
+def resume(run: Path, state: State, team: Team) -> bool:
+    """Restore the newest whole checkpoint, if the run has any."""
+    # The leader chooses, since nodes can see a network filesystem at different moments.
+    images_seen = team.follow(_restore_newest(run, state) if team.leads else _NONE)
+    if images_seen != _NONE and not team.leads:
+        _restore(checkpoint_path(run, images_seen), state)
+    return images_seen != _NONE
+
+
+def _restore(path: Path, state: State) -> None:
+    tensors, header = read_tensors(path)
+    state.restore(tensors, header["counters"])
+
+
+def _restore_newest(run: Path, state: State) -> int:
+    damaged: list[Path] = []
+    for path in reversed(saved(run)):
+        try:
+            _restore(path, state)
+        except DamagedFile as error:
+            say(f"{error} Trying the checkpoint before it.")
+            damaged.append(path)
+            continue
+        for bad in damaged:
+            bad.rename(bad.with_suffix(".damaged"))
+        return state.counters.images_seen
+    if damaged:
+        raise UserError(
+            f"Every checkpoint in {run / CHECKPOINTS} is damaged.\n"
+            "Restore one from a backup, or delete them to train from the start."
+        )
+    return _NONE

@@ -1,0 +1,164 @@
+"""The one training loop. It knows neither Ray nor Slurm, and runs as it is in a notebook."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpc_retina.console import say
+from hpc_retina.errors import UserError
+from hpc_retina.methods.protocol import Method, Step, TrainingData
+from hpc_retina.methods.registry import save_model
+from hpc_retina.settings.method import MethodConfig
+from hpc_retina.training import checkpoints
+from hpc_retina.training.journal import Journal
+from hpc_retina.training.sampling import batches
+from hpc_retina.training.state import State
+from hpc_retina.training.team import Team
+
+_GO_ON, _SAVE, _STOP = range(3)
+_LOG_STEPS, _LOG_POINTS = 50, 200
+
+
+def fit(
+    run: Path,
+    method_class: type[Method[Any, Any]],
+    config: MethodConfig,
+    data: TrainingData,
+    team: Team,
+    should_stop: Callable[[], bool] = lambda: False,
+    checkpoint_s: float = math.inf,
+) -> bool:
+    """Train from the newest checkpoint in `run`. True once the model is saved; False if stopped."""
+    with torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
+        torch.default_generator.manual_seed(config.seed)
+        method = method_class(config, data).to(team.device)
+        method.optimizers = method.make_optimizers()
+        with closing(Loop(run, State(method), team)) as loop:
+            return loop.run(should_stop, checkpoint_s)
+
+
+class Loop:
+    def __init__(self, folder: Path, state: State, team: Team) -> None:
+        self.folder, self.state, self.team = folder, state, team
+        self.method, self.config = state.method, state.method.config
+        resumed = checkpoints.resume(folder, state, team)
+        self.journal = Journal(folder, self.images_seen) if team.leads else None
+        if team.leads and resumed:
+            say(f"Resuming at {self.images_seen:,} images.")
+        elif team.leads:
+            checkpoints.save(folder, state)  # this fixes the length of the schedules
+        self.saved_images, self.saved_at = self.images_seen, time.monotonic()
+        self.logged_at = time.monotonic()
+        self.losses: list[dict[str, Tensor]] = []
+        self.noise = torch.Generator(team.device)
+        self.batch_statistics = [
+            buffer
+            for module in self.method.modules()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+            for buffer in (module.running_mean, module.running_var)
+            if buffer is not None
+        ]
+
+    @property
+    def images_seen(self) -> int:
+        return self.state.counters.images_seen
+
+    def run(self, should_stop: Callable[[], bool], checkpoint_s: float) -> bool:
+        total = math.ceil(self.config.images / self.config.batch_size)
+        steps = range(self.images_seen // self.config.batch_size, total)
+        log_steps = min(_LOG_STEPS, math.ceil(total / _LOG_POINTS))
+        validation_steps = math.ceil(total / self.config.validations)
+        with closing(batches(self.method, self.team, steps)) as stream:
+            for done, batch in enumerate(stream, steps.start + 1):
+                self._step(batch)
+                order = _GO_ON
+                if self.team.leads and should_stop():
+                    order = _STOP
+                elif time.monotonic() - self.saved_at >= checkpoint_s:
+                    order = _SAVE
+                order = self.team.follow(order)
+                validating = done % validation_steps == 0 or done == total
+                if validating or order != _GO_ON:
+                    self._log()
+                    self._checkpoint(validating)
+                elif done % log_steps == 0:
+                    self._log()
+                if order == _STOP and done < total:
+                    return False
+        if self.team.leads:
+            save_model(self.folder, self.state.kept)
+        return True
+
+    def _step(self, batch: Mapping[str, Tensor]) -> None:
+        size, team = self.config.batch_size, self.team
+        seeds = np.random.SeedSequence(self.config.seed, spawn_key=[0, self.images_seen])
+        shared, own = seeds.generate_state(team.rank + 2, np.uint64)[[0, -1]].tolist()
+        self.noise.manual_seed(shared)
+        torch.manual_seed(own)  # for layers that draw by themselves, such as dropout
+        step = Step(
+            progress=min(1.0, self.images_seen / self.state.counters.schedule_images),
+            batch_size=size,
+            share=team.share(size),
+            generator=self.noise,
+            combine=lambda tensors: team.combine(tensors, size),
+        )
+        losses = self.method.step(batch, step)
+        self.losses.append({name: loss.detach().float() for name, loss in losses.items()})
+        step.combine(self.batch_statistics)  # so that the leader's checkpoint is everyone's state
+        self.state.advance()
+
+    def _log(self) -> None:
+        """The only place where the host waits for the losses."""
+        names = sorted({name for losses in self.losses for name in losses})
+        means = torch.stack(
+            [torch.stack([past[n] for past in self.losses if n in past]).mean() for n in names]
+        )
+        self.team.combine([means], self.config.batch_size)
+        values = dict(zip(names, means.tolist(), strict=True))
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise self._diverged(f"{name} became {value}")
+        rate = len(self.losses) * self.config.batch_size / (time.monotonic() - self.logged_at)
+        if self.journal:
+            self.journal.log(self.images_seen, {**values, "images_per_second": round(rate, 2)})
+        self.losses, self.logged_at = [], time.monotonic()
+
+    def _checkpoint(self, validating: bool) -> None:
+        if not all(tensor.isfinite().all() for tensor in self.state.tensors().values()):
+            raise self._diverged("the weights became non-finite")
+        if self.journal:
+            if validating:
+                self._validate(self.journal)
+            checkpoints.save(self.folder, self.state)
+        self.saved_images = self.images_seen
+        self.saved_at = self.logged_at = time.monotonic()
+
+    @torch.no_grad()
+    def _validate(self, journal: Journal) -> None:
+        method, model, score = self.method.eval(), self.state.average, None
+        if len(method.data.val):
+            measures = method.validate(model)
+            journal.log(self.images_seen, {f"val_{name}": v for name, v in measures.items()})
+            score = method.score(measures)
+        self.state.offer(score if score is not None and math.isfinite(score) else None)
+        journal.show(self.images_seen, method.samples(model))
+        method.train()
+
+    def _diverged(self, what: str) -> UserError:
+        return UserError(
+            f"{self.folder}: training diverged. By {self.images_seen:,} images, {what}.\n"
+            f"The last good checkpoint is "
+            f"{checkpoints.checkpoint_path(self.folder, self.saved_images)}.\n"
+            "Train into a new --out with a lower learning rate or another --seed."
+        )
+
+    def close(self) -> None:
+        if self.journal:
+            self.journal.close()

@@ -1,0 +1,38 @@
+"""Batches, read ahead of the steps that use them."""
+
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpc_retina.methods.protocol import Draw, Method
+from hpc_retina.training.team import Team
+
+_AHEAD = 3
+
+
+def batches(method: Method[Any, Any], team: Team, steps: range) -> Generator[dict[str, Tensor]]:
+    """This worker's share of the batch of each of `steps`, on its device."""
+    batch_size = method.config.batch_size
+
+    def read(step: int) -> dict[str, Tensor]:
+        positions = range(step * batch_size, (step + 1) * batch_size)[team.share(batch_size)]
+        arrays = method.batch(Draw(method.config.seed, positions))
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if team.device.type != "cuda":
+            return tensors
+        with torch.cuda.device(team.device):  # a new thread would otherwise start on GPU 0
+            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
+
+    with ThreadPoolExecutor(1) as reader:
+        queue: deque[Future[dict[str, Tensor]]] = deque(
+            reader.submit(read, step) for step in steps[:_AHEAD]
+        )
+        for step in steps:
+            batch = queue.popleft().result()
+            if step + _AHEAD in steps:
+                queue.append(reader.submit(read, step + _AHEAD))
+            yield {name: part.to(team.device, non_blocking=True) for name, part in batch.items()}

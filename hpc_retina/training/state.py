@@ -1,0 +1,76 @@
+"""Everything that a run must remember to continue exactly where it stopped."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hpc_retina.methods.protocol import Method, Model
+
+_WARM_UP = 0.1  # early on, the half-life is at most this share of the images seen
+
+
+@dataclass
+class Counters:
+    schedule_images: int
+    """The run's length at its first start."""
+    images_seen: int = 0
+    kept_images: int = 0
+    """Where the kept model is from."""
+    kept_score: float | None = None
+
+
+class State:
+    def __init__(self, method: Method[Any, Any]) -> None:
+        self.method = method
+        self.counters = Counters(method.config.images)
+        self.average: Model = copy.deepcopy(method.model).eval().requires_grad_(False)
+        self.kept: Model = copy.deepcopy(self.average).cpu()
+        self._networks = nn.ModuleDict(
+            {"method": method, "average": self.average, "kept": self.kept}
+        )
+        pairs = zip(
+            self.average.state_dict().values(), method.model.state_dict().values(), strict=True
+        )
+        floats = [pair for pair in pairs if pair[0].is_floating_point()]
+        self._averaged, self._live = (list(side) for side in zip(*floats, strict=True))
+
+    def advance(self) -> None:
+        """Count a step, and move the average towards its weights."""
+        config = self.method.config
+        self.counters.images_seen += config.batch_size
+        half_life = min(config.average_images, _WARM_UP * self.counters.images_seen)
+        if half_life:
+            weight = 1 - 0.5 ** (config.batch_size / half_life)
+            torch._foreach_lerp_(self._averaged, self._live, weight)
+        else:
+            torch._foreach_copy_(self._averaged, self._live)
+
+    def offer(self, score: float | None) -> None:
+        """Keep the current average unless an earlier one scored lower."""
+        best = self.counters.kept_score
+        if best is None or (score is not None and score < best):
+            self.kept.load_state_dict(self.average.state_dict())
+            self.counters.kept_images, self.counters.kept_score = self.counters.images_seen, score
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._networks.state_dict())
+        for name, optimizer in self.method.optimizers.items():
+            for index, slots in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer.{name}.{index}.{key}": slots[key] for key in slots}
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor], counters: Mapping[str, Any]) -> None:
+        self.counters = Counters(**counters)
+        self._networks.load_state_dict({key: tensors[key] for key in self._networks.state_dict()})
+        for name, optimizer in self.method.optimizers.items():
+            prefix = f"optimizer.{name}."
+            slots: dict[int, dict[str, Tensor]] = {}
+            for key, tensor in tensors.items():
+                if key.startswith(prefix):
+                    index, slot = key.removeprefix(prefix).split(".", 1)
+                    slots.setdefault(int(index), {})[slot] = tensor
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": slots})
