@@ -248,6 +248,7 @@ def _unite_patients(items: Sequence[Item]) -> None:
                 f"Patient {shared['patient']} would be in two splits: {places}.\n"
                 "Give them one split, or give none, so that the set is split by patient."
             )
-        shared |= {"split": split for split in splits}
+        if splits:
+            shared["split"] = next(iter(splits))
         for item in own:
             item.labels |= shared

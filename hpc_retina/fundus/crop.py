@@ -121,7 +121,8 @@ def _square_mask(field: Field, size: int) -> NDArray[np.bool_]:
 
 def _stands_out(field: Field, grey: Floats) -> bool:
     """Whether the field differs from the rest: vessels and lesions line up in circles too."""
-    inside = field.contains(np.arange(grey.shape[1]) + 0.5, np.arange(grey.shape[0]) + 0.5)
+    ys, xs = (np.arange(0.5, side, dtype=np.float64) for side in grey.shape)
+    inside = field.contains(xs, ys)
     if inside.all():
         return False
     levels = np.log(grey + 3)

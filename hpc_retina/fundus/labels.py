@@ -91,7 +91,8 @@ def _join_sheet(sheet: Sheet, index: FileIndex, chosen: Mapping[str, str]) -> Jo
     file_at = _file_column(sheet, index, chosen.get("file"))
     places = _label_columns(sheet, file_at, chosen)
     values: dict[Entry, dict[str, Value]] = {}
-    first_rows, strays = {}, {}
+    first_rows: dict[Entry, int] = {}
+    strays = {}
     for number, cells in sheet.rows:
         cells = cells + [""] * (width - len(cells))
         where, text = f"{sheet.name}, row {number}", cells[file_at]

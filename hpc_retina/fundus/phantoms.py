@@ -53,10 +53,10 @@ def phantom(seed: int, size: int, laterality: Literal["left", "right"]) -> Phant
     veins = _vessel_layer(rng, size, macula, disc, calibre=0.029, spread=-0.12)
     dark, bright = _lesion_layers(rng, size, macula, disc, grade)
     depth = 1 - 0.55 * np.exp(-((np.abs(plane - disc) / 0.12) ** 2))  # Paler over the disc.
-    colour *= 1 - (depth * arteries)[..., None] * np.float32([0.1, 0.36, 0.33])
-    colour *= 1 - (depth * veins)[..., None] * np.float32([0.24, 0.52, 0.42])
-    colour *= 1 - dark[..., None] * np.float32([0.25, 0.62, 0.55])
-    colour += 0.8 * bright[..., None] * (np.float32([0.98, 0.85, 0.4]) - colour)
+    colour *= 1 - (depth * arteries)[..., None] * _rgb(0.1, 0.36, 0.33)
+    colour *= 1 - (depth * veins)[..., None] * _rgb(0.24, 0.52, 0.42)
+    colour *= 1 - dark[..., None] * _rgb(0.25, 0.62, 0.55)
+    colour += 0.8 * bright[..., None] * (_rgb(0.98, 0.85, 0.4) - colour)
 
     light = complex(*rng.normal(0, 0.15, 2))
     exposure = rng.uniform(0.85, 1.08) * np.exp(-0.4 * np.abs(plane - light) ** 3)
@@ -66,8 +66,13 @@ def phantom(seed: int, size: int, laterality: Literal["left", "right"]) -> Phant
     vessels = (np.maximum(arteries, veins) >= 0.4) & fov
     lesions = (np.maximum(dark, bright) >= 0.4) & fov
     if laterality == "left":
-        image, vessels, lesions = (layer[:, ::-1].copy() for layer in (image, vessels, lesions))
+        image = image[:, ::-1].copy()
+        vessels, lesions = vessels[:, ::-1].copy(), lesions[:, ::-1].copy()
     return Phantom(image, fov, vessels, lesions, grade)
+
+
+def _rgb(red: float, green: float, blue: float) -> Layer:
+    return np.array([red, green, blue], np.float32)
 
 
 def _bare_retina(
@@ -86,7 +91,7 @@ def _bare_retina(
 
     to_macula = np.abs(plane - macula)
     shade = 0.6 * np.exp(-((to_macula / 0.22) ** 2)) + 0.4 * np.exp(-((to_macula / 0.07) ** 2))
-    colour *= 1 - shade[..., None] * np.float32([0.34, 0.48, 0.4])
+    colour *= 1 - shade[..., None] * _rgb(0.34, 0.48, 0.4)
 
     offset = (plane - disc) / rng.uniform(0.11, 0.135)
     to_disc = np.hypot(offset.real, offset.imag / 1.08)
@@ -96,7 +101,7 @@ def _bare_retina(
         (rng.uniform(0.35, 0.6), 0.25, (1.0, 0.92, 0.68)),
     ):
         cover = 0.5 - 0.5 * np.tanh((to_disc - radius) / softness)
-        colour += cover[..., None] * (np.float32(tint) - colour)
+        colour += cover[..., None] * (_rgb(*tint) - colour)
     return colour
 
 

@@ -28,7 +28,7 @@ class Synthesiser(Model):
         """Images `numbers` of the set with this seed, uint8 (N, size, size, 3)."""
         streams = (np.random.SeedSequence(seed, spawn_key=[number]) for number in numbers)
         noise = [np.random.default_rng(s).standard_normal(self.latent_size) for s in streams]
-        return to_pictures(self(torch.from_numpy(np.float32(noise)).to(self.device)))
+        return to_pictures(self(torch.from_numpy(np.array(noise, np.float32)).to(self.device)))
 
 
 def lit_area(images: np.ndarray) -> np.ndarray:

@@ -193,7 +193,7 @@ def _write_preview(path: Path, shards: Sequence[Path], counts: Sequence[int]) ->
     starts = np.cumsum([0, *counts])
     images = []
     for position in np.unique(np.linspace(0, starts[-1] - 1, _PREVIEW_COUNT).astype(int)):
-        shard = np.searchsorted(starts, position, side="right") - 1
+        shard = int(np.searchsorted(starts, position, side="right")) - 1
         with open_shard(shards[shard]) as file:
             image = file["images"][position - starts[shard]]
         images.append(resize(image, min(len(image), _PREVIEW_PX)))

@@ -116,14 +116,10 @@ def damaged(path: Path, cause: object) -> UserError:
 
 
 def read_columns(file: h5py.File) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            name: (file[name].asstr() if h5py.check_string_dtype(file[name].dtype) else file[name])[
-                :
-            ]
-            for name in json.loads(file.attrs["columns"])
-        }
-    )
+    def values(column: h5py.Dataset) -> np.ndarray:
+        return column.asstr()[:] if h5py.check_string_dtype(column.dtype) else column[:]
+
+    return pd.DataFrame({name: values(file[name]) for name in json.loads(file.attrs["columns"])})
 
 
 def read_skipped(file: h5py.File) -> list[list[str]]:

@@ -23,7 +23,7 @@ def matches(table: pd.DataFrame, where: Mapping[str, Sequence[str]]) -> np.ndarr
     keep = np.ones(len(table), bool)
     for name, wanted in where.items():
         if name not in table:
-            raise UserError(f"There is no column {name} to filter by. {suggest(name, table)}")
+            raise UserError(f"There is no column {name} to filter by. {suggest(name, table.columns)}")
         column = table[name]
         if pd.api.types.is_numeric_dtype(column):
             keep &= column.isin([_number(name, value) for value in wanted]).to_numpy()
@@ -63,6 +63,6 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA_START.match(cell) else cell
 
     text = table.select_dtypes(exclude=["number", "bool"])
-    safe = table.assign(**{name: text[name].map(inert) for name in text})
+    safe = table.assign(**{name: text[name].map(inert) for name in text.columns})
     with atomic_write(path) as scratch:
         safe.rename(columns=inert).to_csv(scratch, index=False, errors="backslashreplace")
