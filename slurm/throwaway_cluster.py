@@ -25,7 +25,9 @@ from pathlib import Path
 LOGIN, NODES = "login", ("node1", "node2")
 ADDRESSES = {host: f"10.213.0.{n}" for n, host in enumerate((LOGIN, *NODES), 1)}
 NAME_FILES = {
-    "hosts": "".join(f"{ip} {host}\n" for host, ip in {"localhost": "127.0.0.1", **ADDRESSES}.items()),
+    "hosts": "".join(
+        f"{ip} {host}\n" for host, ip in {"localhost": "127.0.0.1", **ADDRESSES}.items()
+    ),
     "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
     "resolv.conf": "",
 }
@@ -117,7 +119,9 @@ class Cluster:
         (home / "key").touch(0o600)
         (home / "key").write_bytes(secrets.token_bytes(64))
         places = [f"--{kind}-file={home}/{kind}" for kind in ("key", "pid", "log", "seed")]
-        subprocess.run(self.on(LOGIN, "munged", "-f", f"--socket={home}/munge", *places), check=True)
+        subprocess.run(
+            self.on(LOGIN, "munged", "-f", f"--socket={home}/munge", *places), check=True
+        )
         subprocess.run(self.on(LOGIN, "slurmctld", "-L", f"{home}/controller.log"), check=True)
         for node in NODES:
             (home / node).mkdir()

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.fs
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from hpc_retina.cluster.orders import Order
@@ -41,6 +42,13 @@ class _Config(BackendConfig):
         return _SharedGpus
 
 
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # The cleaner needs Ray's dashboard, and without it only writes a warning every second.
+        callbacks = super()._create_default_callbacks()
+        return [one for one in callbacks if not isinstance(one, PlacementGroupCleanerCallback)]
+
+
 def drive(order: Order, node: Node, home: str, stop_file: Path, outcome_file: Path) -> None:
     """Run the gang until it is complete or `stop_file` appears, and write which it was."""
     gpus = len(node.resources.gpus)
@@ -65,7 +73,7 @@ def drive(order: Order, node: Node, home: str, stop_file: Path, outcome_file: Pa
         if team.leads:
             write_text(outcome_file, "complete" if complete else "stopped")
 
-    trainer = DataParallelTrainer(
+    trainer = _Trainer(
         work,
         backend_config=_Config(),
         scaling_config=ray.train.ScalingConfig(

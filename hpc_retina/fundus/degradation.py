@@ -13,7 +13,7 @@ side, measured from the centre, so that the same parameters mean the same at any
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,11 +45,13 @@ class Degradation:
             for (name, span), draw in zip(self.ranges.items(), uniform.unbind(1), strict=True)
         }
 
-    def seeded(self, image_id: str, seed: int) -> dict[str, Tensor]:
-        """Parameters for one image, which depend on nothing but its id and the seed."""
-        digest = hashlib.sha256(f"{seed}:{image_id}".encode()).digest()
-        draws = np.random.default_rng(int.from_bytes(digest)).random((1, len(self.ranges)))
-        return self.parameters(torch.from_numpy(draws).float())
+    def seeded(
+        self, image_ids: Sequence[str], seed: int, device: torch.device | None = None
+    ) -> dict[str, Tensor]:
+        """Each image's parameters depend on nothing but its id and the seed."""
+        digests = (hashlib.sha256(f"{seed}:{name}".encode()).digest() for name in image_ids)
+        draws = [np.random.default_rng(int.from_bytes(d)).random(len(self.ranges)) for d in digests]
+        return self.parameters(torch.tensor(np.array(draws), dtype=torch.float32, device=device))
 
     def __call__(self, images: Tensor, mask: Tensor, parameters: Parameters) -> Tensor:
         columns = {name: value.view(-1, 1, 1, 1) for name, value in parameters.items()}
@@ -61,7 +63,7 @@ def degrade_photograph(
 ) -> tuple[NDArray[np.uint8], dict[str, float]]:
     """One (S, S, 3) photograph degraded inside its (S, S) mask, and the parameters drawn."""
     degradation = KINDS[kind]
-    parameters = degradation.seeded(image_id, seed)
+    parameters = degradation.seeded([image_id], seed)
     pixels = torch.tensor(image).permute(2, 0, 1)[None].contiguous() / 255
     degraded = degradation(pixels, torch.tensor(mask)[None, None].float(), parameters)
     rounded = degraded[0].mul_(255).round_().byte().permute(1, 2, 0).contiguous()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hpc_retina.errors import UserError
+from hpc_retina.methods.enhancer.method import OptimalTransport
 from hpc_retina.methods.gan import Gan
 from hpc_retina.methods.protocol import Method, Model, ModelT
 from hpc_retina.methods.vae import Vae
@@ -13,6 +14,7 @@ from hpc_retina.store.tensors import read_tensors, write_tensors
 METHODS: dict[str, type[Method[Any, Any]]] = {
     "gan": Gan,
     "vae": Vae,
+    "enhancer": OptimalTransport,
 }
 _MODELS = {model.architecture: model for method in METHODS.values() for model in method.models}
 

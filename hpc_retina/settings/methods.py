@@ -6,6 +6,7 @@ from typing import Any
 
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.settings.base import read_toml
+from hpc_retina.settings.enhancer import EnhancerConfig
 from hpc_retina.settings.gan import GanConfig
 from hpc_retina.settings.method import MethodConfig
 from hpc_retina.settings.vae import VaeConfig
@@ -13,6 +14,7 @@ from hpc_retina.settings.vae import VaeConfig
 CONFIGS: dict[str, type[MethodConfig]] = {
     "gan": GanConfig,
     "vae": VaeConfig,
+    "enhancer": EnhancerConfig,
 }
 
 

@@ -44,6 +44,11 @@ class Pool:
         table = self.table[keep].reset_index(drop=True)
         return Pool(self.sets, self.size, table, self.places[keep])
 
+    def spread(self, count: int, batch_size: int) -> list[np.ndarray]:
+        """Up to `count` rows, evenly spaced, in batches."""
+        rows = np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)
+        return [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+
     def images(self, rows: Iterable[int]) -> np.ndarray:
         """uint8 (N, 3, size, size)."""
         return np.ascontiguousarray(self._stack(ImageSet.image, rows).transpose(0, 3, 1, 2))

@@ -23,7 +23,9 @@ def matches(table: pd.DataFrame, where: Mapping[str, Sequence[str]]) -> np.ndarr
     keep = np.ones(len(table), bool)
     for name, wanted in where.items():
         if name not in table:
-            raise UserError(f"There is no column {name} to filter by. {suggest(name, table.columns)}")
+            raise UserError(
+                f"There is no column {name} to filter by. {suggest(name, table.columns)}"
+            )
         column = table[name]
         if pd.api.types.is_numeric_dtype(column):
             keep &= column.isin([_number(name, value) for value in wanted]).to_numpy()

@@ -6,12 +6,15 @@ Both maps can be enlarged, which is how a model serves photographs larger than i
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpc_retina.fundus.degradation import field_mean
+from hpc_retina.methods.filters import shrink, smooth, stretch
+from hpc_retina.methods.protocol import Model
 
 MOST_GAIN = 8.0
 """Detail is never amplified further: beyond this there is only sensor and JPEG noise to find."""
@@ -87,11 +90,11 @@ class UNet(nn.Module):
         return outputs.float()
 
 
-class Generator(nn.Module):
+class Enhancer(Model):
     """Enhances (N, 3, size, size) photographs in [0, 1] inside their (N, 1, size, size) masks."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__()
+    def __init__(self, size: int, **spec: Any) -> None:
+        super().__init__(size=size, **spec)
         self.size = size
 
     def correction(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,18 +106,20 @@ class Generator(nn.Module):
         return torch.lerp(images, torch.addcmul(offset, gain, images).clamp(0, 1), mask)
 
 
-class ResidualGenerator(Generator):
+class ResidualEnhancer(Enhancer):
     """The published generator: the network may add anything to any pixel."""
 
+    architecture = "residual-enhancer"
+
     def __init__(self, size: int, widths: Sequence[int], depth: int, attention: bool) -> None:
-        super().__init__(size)
+        super().__init__(size, widths=widths, depth=depth, attention=attention)
         self.network = UNet(3, 3, widths, depth, attention)
 
     def correction(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ones_like(images), self.network(images)
 
 
-class RelightingGenerator(Generator):
+class RelightingEnhancer(Enhancer):
     """Relights the background and amplifies the detail that is there, by smooth maps.
 
     The photograph is split into a smooth background and three bands of detail. From a reduced
@@ -123,14 +128,17 @@ class RelightingGenerator(Generator):
     untrained network is the identity.
     """
 
+    architecture = "relighting-enhancer"
     BANDS = 3
 
     def __init__(
-        self, size: int, view: int, knots: int, widths: Sequence[int], depth: int, attention: bool
+        self, size: int, widths: Sequence[int], depth: int, attention: bool, view: int, knots: int
     ) -> None:
-        super().__init__(size)
+        super().__init__(
+            size, widths=widths, depth=depth, attention=attention, view=view, knots=knots
+        )
         self.view = min(view, size)
-        self.knots = knots
+        self.knots = min(knots, self.view)
         self.network = UNet(10 + self.BANDS, 7 + self.BANDS, widths, depth, attention)
         nn.init.zeros_(self.network.head.weight)
 
@@ -140,8 +148,7 @@ class RelightingGenerator(Generator):
             view = self._view(images, mask, smoothed)
         raw = self.network(view)
         strength = 2 * field_mean(raw[:, :1], view[:, :1]).sigmoid()
-        maps = F.adaptive_avg_pool2d(raw[:, 1:] * strength, self.knots)
-        maps = F.interpolate(maps, self.view, mode="bicubic")
+        maps = stretch(shrink(raw[:, 1:] * strength, self.knots), self.view)
         log_gain, shift, log_boosts = maps.split([3, 3, self.BANDS], dim=1)
         light_gain = _within(log_gain, -2, 3).exp()
         band_gains = [
@@ -151,8 +158,7 @@ class RelightingGenerator(Generator):
         # Summed by parts: each smoothed image is weighted by the step from one gain to the next.
         steps = [coarser - finer for finer, coarser in pairwise([*band_gains, light_gain])]
         gain, offset, *steps = (
-            F.interpolate(plane.contiguous(), images.shape[-2:], mode="bilinear")
-            for plane in (band_gains[0], shift / 4, *steps)
+            stretch(plane, self.size) for plane in (band_gains[0], shift / 4, *steps)
         )
         for step, level in zip(steps, smoothed, strict=True):
             offset = torch.addcmul(offset, step, level)
@@ -163,8 +169,8 @@ class RelightingGenerator(Generator):
         planes = torch.cat([images * mask, mask], dim=1)
         levels = []
         for band in range(self.BANDS):
-            planes = smooth(planes, max(1, round(2**band * self.size / 128)))
-            levels.append((planes[:, :3] / planes[:, 3:].clamp_min(1e-4)).contiguous())
+            planes = smooth(planes, 2**band * max(self.size / 128, 0.7))
+            levels.append(planes[:, :3] / planes[:, 3:].clamp_min(1e-4))
         return levels
 
     def _view(self, images: Tensor, mask: Tensor, smoothed: list[Tensor]) -> Tensor:
@@ -172,7 +178,7 @@ class RelightingGenerator(Generator):
         greens = [level[:, 1:2] for level in (images, *smoothed)]
         detail = [(finer - coarser).abs() for finer, coarser in pairwise(greens)]
         planes = torch.cat([mask, images * mask, *(band * mask for band in detail)], dim=1)
-        planes = F.adaptive_avg_pool2d(planes, self.view)
+        planes = shrink(planes, self.view)
         field = planes[:, :1]
         colour, energy = (planes[:, 1:] / field.clamp_min(1e-4)).split([3, self.BANDS], dim=1)
         features = [
@@ -200,16 +206,6 @@ class Critic(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         scores: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last))
         return scores[:, 0].float()
-
-
-def smooth(planes: Tensor, sigma: int) -> Tensor:
-    """Gaussian blur, with `sigma` in pixels and zeros beyond the frame."""
-    count, radius = planes.shape[1], 2 * sigma + 1
-    offsets = torch.arange(-radius, radius + 1, device=planes.device)
-    taps = (-0.5 * (offsets / sigma).square()).softmax(0).expand(count, 1, 1, -1)
-    planes = planes.contiguous(memory_format=torch.channels_last)
-    planes = F.conv2d(planes, taps, padding=(0, radius), groups=count)
-    return F.conv2d(planes, taps.mT, padding=(radius, 0), groups=count)
 
 
 def _within(values: Tensor, low: float, high: float) -> Tensor:

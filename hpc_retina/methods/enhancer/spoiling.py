@@ -10,35 +10,33 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hpc_retina.fundus.degradation import KINDS, distance_from, enlarge, field_mean, gaussian_blur
+from hpc_retina.methods.protocol import Step
 
 _GRID = 32
 
 
-def spoil(images: Tensor, mask: Tensor, standard_share: float) -> Tensor:
-    """Degrade about `standard_share` of the batch by the published model, the rest at random."""
-    count = int(len(images) * standard_share + torch.rand(()).item())
-    parts = []
+def spoil(images: Tensor, mask: Tensor, standard_share: float, step: Step) -> Tensor:
+    """Degrade `standard_share` of the global batch by the published model, the rest at random."""
+    count = min(max(round(step.batch_size * standard_share) - step.share.start, 0), len(images))
+    standard = KINDS["standard"]
+    parameters = standard.parameters(step.uniform(len(standard.ranges))[:count])
+    spoilt = _random_faults(images, mask, step)
     if count:
-        standard = KINDS["standard"]
-        draws = torch.rand(count, len(standard.ranges), device=images.device)
-        parts.append(standard(images[:count], mask[:count], standard.parameters(draws)))
-    if count < len(images):
-        parts.append(_random_faults(images[count:], mask[count:]))
-    return torch.cat(parts)
+        spoilt[:count] = standard(images[:count], mask[:count], parameters)
+    return (spoilt * 255).round() / 255
 
 
-def _random_faults(images: Tensor, mask: Tensor) -> Tensor:
+def _random_faults(images: Tensor, mask: Tensor, step: Step) -> Tensor:
     """Defocus, uneven light, a dark patch, a veil, flare at the rim and noise, each by chance."""
-    count, device = len(images), images.device
 
     def uniform(low: float, high: float, channels: int = 1) -> Tensor:
-        return torch.empty(count, channels, 1, 1, device=device).uniform_(low, high)
+        return low + (high - low) * step.uniform(channels, 1, 1)
 
     def chance(probability: float) -> Tensor:
         return uniform(0, 1) < probability
 
     def field(knots: int) -> Tensor:
-        noise = torch.randn(count, 1, knots, knots, device=device)
+        noise = step.normal(1, knots, knots)
         return F.interpolate(noise, _GRID, mode="bicubic", align_corners=True)
 
     def distance(spread: float) -> Tensor:
@@ -63,5 +61,7 @@ def _random_faults(images: Tensor, mask: Tensor) -> Tensor:
 
     sigma = 1e-4 + uniform(0.002, 0.009) * chance(0.5)
     spoilt = gaussian_blur(images, sigma, reach=0.025) * enlarge(gain, images)
-    spoilt = spoilt + enlarge(offset, images) + torch.randn_like(images) * uniform(0, 0.003)
-    return torch.lerp(images, (spoilt.clamp(0, 1) * 255).round() / 255, mask)
+    spoilt = (
+        spoilt + enlarge(offset, images) + step.normal(1, *images.shape[2:]) * uniform(0, 0.003)
+    )
+    return torch.lerp(images, spoilt.clamp(0, 1), mask)

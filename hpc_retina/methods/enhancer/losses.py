@@ -1,0 +1,31 @@
+"""The enhancer's objective. Images are (N, 3, H, W) in [0, 1], and each loss is (N,)."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from hpc_retina.quality.fidelity import ms_ssim
+
+TRANSPORT_COSTS: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "ms-ssim": lambda a, b: 1 - ms_ssim(a, b),
+    "l1": lambda a, b: (a - b).abs().mean((1, 2, 3)),
+    "l2": lambda a, b: (a - b).square().mean((1, 2, 3)),
+}
+
+
+def gradient_penalty(
+    critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, mix: Tensor
+) -> Tensor:
+    """(|grad D| - 1)^2 at a point `mix`, (N, 1, 1, 1), of the way from each fake to its real."""
+    between = torch.lerp(fake, real, mix).requires_grad_()
+    (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+    return (torch.linalg.vector_norm(slope, dim=(1, 2, 3)) - 1).square()
+
+
+def restoration_error(images: Tensor, originals: Tensor, detail_weight: float) -> Tensor:
+    """Root mean square error, which light decides, plus that of the slopes, which vessels do."""
+    error = images - originals
+    slopes = error.diff(dim=2).square().mean((1, 2, 3)) + error.diff(dim=3).square().mean((1, 2, 3))
+    light = error.square().mean((1, 2, 3))
+    return (light + 1e-6).sqrt() + detail_weight * (slopes + 1e-7).sqrt()
