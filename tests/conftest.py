@@ -1,8 +1,16 @@
 import os
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: tests run side by side
+
 import pytest
 from hypothesis import settings
+from PIL import Image, ImageOps
+from support import encoded, write_files
+
+import hpc_retina
+from hpc_retina.fundus.phantoms import phantom
+from hpc_retina.jobs.demo import write_phantoms
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -13,4 +21,45 @@ def real_data():
     """The folder of real photographs, which may not be redistributed."""
     if not os.environ.get("HPC_RETINA_TEST_DATA"):
         pytest.skip("set HPC_RETINA_TEST_DATA to the folder of real images (docs/architecture.md)")
-    return Path(os.environ["HPC_RETINA_TEST_DATA"])
+    return Path(os.environ["HPC_RETINA_TEST_DATA"]) / "fundus"
+
+
+@pytest.fixture(scope="session")
+def photographs(tmp_path_factory):
+    """80 phantom JPEG files of 40 patients, and labels.csv."""
+    return write_phantoms(tmp_path_factory.mktemp("photographs"), 40).parent
+
+
+@pytest.fixture(scope="session")
+def data(photographs, tmp_path_factory):
+    out = tmp_path_factory.mktemp("data")
+    labels = photographs / "labels.csv"
+    return hpc_retina.ingest(photographs, labels=labels, size=32, shard_size=30, out=out)
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """The smoke run of a method, trained on first use."""
+    runs = {}
+
+    def run(method, **options):
+        key = method, *options.items()
+        if key not in runs:
+            out = tmp_path_factory.mktemp(method)
+            runs[key] = hpc_retina.train(method, data=data, preset="smoke", out=out, **options)
+        return runs[key]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """A 96 px set of the same 40 patients' left eyes, with vessel and lesion masks."""
+    files = {"recipe.toml": 'masks = { vessels = "{stem}_v", lesions = "{stem}_l" }'}
+    for patient in range(40):
+        eye, name = phantom(patient, 96, "left"), f"phantom{patient:03}_left"
+        for end, pixels in (("", eye.image), ("_v", eye.vessels), ("_l", eye.lesions)):
+            files[f"{name}{end}.png"] = encoded(ImageOps.expand(Image.fromarray(pixels), 4))
+    folder = write_files(tmp_path_factory.mktemp("marked"), files)
+    options = {"dataset": folder / "recipe.toml", "size": 96, "shard_size": 16}
+    return hpc_retina.ingest(folder, out=folder / "set", **options)

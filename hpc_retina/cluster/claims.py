@@ -47,6 +47,8 @@ class Claim:
     def read(cls, path: Path) -> "Claim":
         values = read_json(path)
         check_format(path, values.pop("format", None))
+        if (ending := path.with_suffix(".ended")).exists():
+            values |= {"ended": True, **read_json(ending)}
         return cls(path, **values)
 
     @classmethod
@@ -80,7 +82,7 @@ class Claim:
         return f"process {self.pid} on {self.host}"
 
     def save(self, *, exclusive: bool = False) -> None:
-        values = {name: value for name, value in asdict(self).items() if name != "path"}
+        values = {k: v for k, v in asdict(self).items() if k not in ("path", "ended", "failure")}
         write_json(self.path, {"format": FORMAT, **values}, exclusive=exclusive)
 
     def record_jobs(self, job_ids: list[str]) -> None:
@@ -88,9 +90,8 @@ class Claim:
         self.save()
 
     def end(self, failure: str | None = None) -> None:
-        latest = Claim.read(self.path)  # the job ids are recorded after a job is given its claim
-        latest.ended, latest.failure = True, failure
-        latest.save()
+        # A file of its own: a job can end while its submitter is still recording its ids.
+        write_json(self.path.with_suffix(".ended"), {"failure": failure})
 
     def alive(self) -> bool:
         """Raises SchedulerSilent where that cannot be told."""

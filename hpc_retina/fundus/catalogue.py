@@ -12,10 +12,20 @@ from hpc_retina.fundus.labels import STANDARD_COLUMNS, FileIndex, Joined, check_
 from hpc_retina.fundus.patients import EYES, name_fields
 from hpc_retina.fundus.sheets import check_table_size
 from hpc_retina.fundus.sources import Entry, Listing, Reader, fold, split_suffix
+from hpc_retina.quality.overlap import SEEN_BY_ENHANCER
 from hpc_retina.settings.dataset import Part
 from hpc_retina.store.shards import RESERVED
 
-_OWN_COLUMNS = RESERVED | {"id", "source", "patient_known", "circle_found", "fingerprint", "input"}
+_OWN_COLUMNS = RESERVED | {
+    SEEN_BY_ENHANCER,
+    "degradation",
+    "id",
+    "source",
+    "patient_known",
+    "circle_found",
+    "fingerprint",
+    "input",
+}
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from hpc_retina.cluster.work import Sweep
 from hpc_retina.store.sets import (
@@ -69,9 +70,11 @@ class DerivedSweep(SetSweep):
     def plan(self) -> list[str]:
         return [self.source.describe()]
 
+    def rows(self, shard: int) -> pd.DataFrame:
+        return self.source.shard_table(shard)
+
     def make(self, index: int, path: Path) -> None:
-        source = self.source
-        table = source.shard_table(self._source_shards[index])
+        source, table = self.source, self.rows(self._source_shards[index])
         with write_shard(path, source.size, annotations=source.annotations) as shard:
             for position, record in zip(table.index, table.to_dict("records"), strict=True):
                 row = {str(name): value for name, value in record.items()}

@@ -1,7 +1,7 @@
 """`train`: fit one method to one or more sets."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -20,8 +20,8 @@ from hpc_retina.settings.base import flag
 from hpc_retina.settings.method import MethodConfig
 from hpc_retina.settings.methods import config_class, resolve_config
 from hpc_retina.settings.train import TrainSettings
-from hpc_retina.store import runs
-from hpc_retina.store.atomic import write_text
+from hpc_retina.store import pretrained, runs
+from hpc_retina.store.atomic import checksum, write_text
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.training.checkpoints import last_counters
 from hpc_retina.training.data import choose_data
@@ -38,7 +38,10 @@ def train(method: str, **options: Any) -> Path:
     flags = {name: options.pop(name) for name in options.keys() & settings.keys()}
     checked = TrainSettings.check(options)
     config = resolve_config(method, checked.preset, checked.config, flags)
-    return launch(Training(checked, method, config))
+    backbone = config.pretrained()
+    return launch(
+        Training(checked, method, config, pretrained.fetch(backbone) if backbone else None)
+    )
 
 
 @dataclass
@@ -46,6 +49,7 @@ class Training(Gang):
     options: TrainSettings
     method: str
     config: MethodConfig
+    backbone: Path | None
 
     command = "train"
     may_rise = ("images",)
@@ -57,17 +61,21 @@ class Training(Gang):
     @cached_property
     def _chosen(self) -> tuple[TrainingData, list[str]]:
         data, notes = choose_data(self.sets, self.config.size)
+        data = replace(data, pretrained=self.backbone)
         return data, notes + METHODS[self.method].check(self.config, data)
 
     def upstream(self) -> Sequence[Path]:
         return self.options.data
 
     def settings(self) -> dict[str, Any]:
-        config = self.config.model_dump(mode="json")
+        config = self.config.model_dump(mode="json", exclude={"backbone"})  # it is an input
         return {"method": self.method, "where": self.options.where, **config}
 
     def inputs(self) -> dict[str, Any]:
-        return {"data": [images.identity for images in self.sets]}
+        inputs: dict[str, Any] = {"data": [images.identity for images in self.sets]}
+        if self.backbone:
+            inputs["backbone"] = checksum(self.backbone / pretrained.WEIGHTS)
+        return inputs
 
     def recorded_recipe(self) -> dict[str, Any] | None:
         finished_once = (self.out / runs.MANIFEST).exists()

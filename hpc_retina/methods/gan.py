@@ -112,10 +112,9 @@ class Gan(Method[GanConfig, Generator]):
 
     def validate(self, model: Generator) -> dict[str, float]:
         val = self.data.val
-        rows = np.unique(np.linspace(0, len(val) - 1, _VALIDATION_COUNT).astype(int))
-        batches = np.array_split(np.arange(len(rows)), math.ceil(len(rows) / SAMPLE_COUNT))
+        batches = val.spread(_VALIDATION_COUNT, SAMPLE_COUNT)
         real = np.concatenate(
-            [thumbnails(val.images(rows[batch]).transpose(0, 2, 3, 1)) for batch in batches]
+            [thumbnails(val.images(batch).transpose(0, 2, 3, 1)) for batch in batches]
         )
         fake = np.concatenate([thumbnails(model.sample(batch.tolist())) for batch in batches])
         return {"thumbnail_distance": energy_distance(fake, real), "variety": variety(fake, real)}

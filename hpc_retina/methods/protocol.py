@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -40,6 +41,8 @@ class TrainingData:
     train: Pool
     val: Pool
     """May be empty. It shares no patient or photograph with `train`."""
+    pretrained: Path | None = None
+    """The folder of the weights that the settings ask for."""
 
     @property
     def size(self) -> int:
@@ -118,7 +121,8 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     """Networks and a step. Its `state_dict` and its optimisers are all that a restart keeps.
 
     A subclass builds its networks in `__init__`, as attributes; the loop has seeded torch and
-    moves them to the device afterwards.
+    moves them to the device afterwards. Parameters that need no gradient must come out the same
+    each time: checkpoints leave them out.
     """
 
     models: ClassVar[Sequence[type[Model]]]
@@ -153,7 +157,10 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
 
     @abstractmethod
     def validate(self, model: ModelT) -> dict[str, float]:
-        """Measure the averaged model on `data.val`, in eval mode and without gradients."""
+        """Measure the averaged model on `data.val`, in eval mode and without gradients.
+
+        Empty if no image there suits the method.
+        """
 
     def score(self, measures: Mapping[str, float]) -> float | None:
         """The model with the lowest score is kept; with None, the last one."""

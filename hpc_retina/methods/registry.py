@@ -6,6 +6,7 @@ from typing import Any
 from hpc_retina.errors import UserError
 from hpc_retina.methods.enhancer.method import OptimalTransport
 from hpc_retina.methods.gan import Gan
+from hpc_retina.methods.grader.method import Grading
 from hpc_retina.methods.protocol import Method, Model, ModelT
 from hpc_retina.methods.vae import Vae
 from hpc_retina.store.runs import MODEL, Run
@@ -15,6 +16,7 @@ METHODS: dict[str, type[Method[Any, Any]]] = {
     "gan": Gan,
     "vae": Vae,
     "enhancer": OptimalTransport,
+    "grader": Grading,
 }
 _MODELS = {model.architecture: model for method in METHODS.values() for model in method.models}
 

@@ -68,10 +68,9 @@ class Vae(Method[VaeConfig, Autoencoder]):
 
     def validate(self, model: Autoencoder) -> dict[str, float]:
         val, rng = self.data.val, np.random.default_rng(0)
-        rows = rng.permutation(len(val))[:_VALIDATION_COUNT]
         batches = []
-        for start in range(0, len(rows), _VALIDATION_BATCH):
-            images = to_unit(val.images(rows[start : start + _VALIDATION_BATCH]), model.device)
+        for rows in val.spread(_VALIDATION_COUNT, _VALIDATION_BATCH):
+            images = to_unit(val.images(rows), model.device)
             noise = rng.standard_normal((len(images), model.latent_size), np.float32)
             batches.append(model.losses(images, torch.from_numpy(noise).to(model.device)))
         return {name: torch.cat([b[name] for b in batches]).mean().item() for name in batches[0]}

@@ -1,11 +1,14 @@
 """Which images a score must leave out because the model has met them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pandas as pd
 
 from hpc_retina.quality.duplicates import matches_any
+from hpc_retina.store.runs import Run
+
+SEEN_BY_ENHANCER = "seen_by_enhancer"
 
 
 def overlaps(
@@ -16,3 +19,13 @@ def overlaps(
     if "fingerprint" not in table:
         return met.to_numpy()
     return met.to_numpy() | matches_any(list(table["fingerprint"]), list(fingerprints))
+
+
+def met_by(table: pd.DataFrame, runs: Iterable[Run]) -> np.ndarray:
+    """The rows that one of `runs`, or an enhancer that made them, was fitted or selected on."""
+    met = np.zeros(len(table), bool)
+    if SEEN_BY_ENHANCER in table:
+        met |= table[SEEN_BY_ENHANCER].to_numpy(bool)
+    for run in runs:
+        met |= overlaps(table, *run.seen) if run.seen else True
+    return met

@@ -5,10 +5,14 @@ import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib import rc_context
 from matplotlib.figure import Figure
+from PIL import Image
 
-from hpc_retina.store.atomic import write_text
+from hpc_retina.report.wording import interval, title
+from hpc_retina.store.atomic import atomic_write, write_text
 
 _TEMPLATES = Environment(
     loader=PackageLoader("hpc_retina.report"),
@@ -16,13 +20,24 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
 )
+_TEMPLATES.filters |= {"heading": title, "interval": interval}
 
 
 def png_uri(png: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
-def figure_uri(figure: Figure) -> str:
+def picture_uri(picture: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(picture).save(buffer, "PNG")
+    return png_uri(buffer.getvalue())
+
+
+def figure_uri(figure: Figure, pdf: Path | None = None) -> str:
+    """With `pdf`, the figure is also saved there, with the embedded fonts that journals ask for."""
+    if pdf:
+        with atomic_write(pdf) as scratch, rc_context({"pdf.fonttype": 42}):
+            figure.savefig(scratch, format="pdf")
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=150)
     return png_uri(buffer.getvalue())

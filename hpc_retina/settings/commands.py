@@ -1,9 +1,13 @@
 """Every command and its settings. Command `x` is carried out by `hpc_retina.jobs.x.x`."""
 
+from hpc_retina.settings.assess import AssessSettings
 from hpc_retina.settings.base import Settings
+from hpc_retina.settings.degrade import DegradeSettings
 from hpc_retina.settings.demo import DemoSettings
+from hpc_retina.settings.enhance import EnhanceSettings
 from hpc_retina.settings.export import ExportSettings
 from hpc_retina.settings.generate import GenerateSettings
+from hpc_retina.settings.grade import GradeSettings
 from hpc_retina.settings.ingest import IngestSettings
 from hpc_retina.settings.train import TrainSettings
 
@@ -12,5 +16,9 @@ COMMANDS: dict[str, type[Settings]] = {
     "ingest": IngestSettings,
     "train": TrainSettings,
     "generate": GenerateSettings,
+    "degrade": DegradeSettings,
+    "enhance": EnhanceSettings,
+    "grade": GradeSettings,
+    "assess": AssessSettings,
     "export": ExportSettings,
 }

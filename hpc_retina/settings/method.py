@@ -26,3 +26,7 @@ class MethodConfig(Settings):
     """Half-life, in images, of the weight average that becomes the model; 0 for no average."""
     validations: PositiveInt = 20
     """How many times a run is validated and its samples are drawn."""
+
+    def pretrained(self) -> str | None:
+        """The name or folder of the pretrained weights that the method needs, if any."""
+        return None

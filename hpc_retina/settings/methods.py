@@ -8,6 +8,7 @@ from hpc_retina.errors import UserError, suggest
 from hpc_retina.settings.base import read_toml
 from hpc_retina.settings.enhancer import EnhancerConfig
 from hpc_retina.settings.gan import GanConfig
+from hpc_retina.settings.grader import GraderConfig
 from hpc_retina.settings.method import MethodConfig
 from hpc_retina.settings.vae import VaeConfig
 
@@ -15,6 +16,7 @@ CONFIGS: dict[str, type[MethodConfig]] = {
     "gan": GanConfig,
     "vae": VaeConfig,
     "enhancer": EnhancerConfig,
+    "grader": GraderConfig,
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from hpc_retina.store.atomic import atomic_write
 
@@ -17,6 +17,13 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
     if image.dtype == bool:
         return resize(image.astype(np.uint8) * 255, size) >= 128
     return np.array(Image.fromarray(image).resize((size, size), Image.Resampling.LANCZOS))
+
+
+def captioned(image: np.ndarray, text: str, size: int = 128) -> np.ndarray:
+    """A copy at `size` px with `text` in its corner."""
+    picture = Image.fromarray(resize(image, size))
+    ImageDraw.Draw(picture).text((3, 1), text, "white", stroke_width=1, stroke_fill="black")
+    return np.array(picture)
 
 
 def write_grid(path: Path, images: Sequence[np.ndarray] | np.ndarray, columns: int = 8) -> None:

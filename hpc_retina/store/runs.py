@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,25 @@ class Run:
                 "Repeat the `train` command: it writes the model again from the last checkpoint."
             )
 
-    def seen(self) -> tuple[list[str], list[str]]:
-        """The patients, and the images' fingerprints, that the model was fitted or selected on."""
+    @cached_property
+    def seen(self) -> tuple[list[str], list[str]] | None:
+        """The patients, and the images' fingerprints, that the model was fitted or selected on.
+
+        None for a run that was shared without its patient data.
+        """
         if not (self.path / SEEN).exists():
-            raise UserError(
-                f"{self.path / SEEN} is missing, so a score could include training patients.\n"
-                "Use the run's original folder."
-            )
+            return None
         seen = read_json(self.path / SEEN)
         check_format(self.path / SEEN, seen.get("format"))
         return seen["patients"], seen["fingerprints"]
+
+    def seen_notes(self) -> list[str]:
+        if self.seen:
+            return []
+        return [
+            f"{self.path} has no {SEEN}, so any image may be one that it trained on, and none "
+            "can be scored."
+        ]
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -206,13 +206,18 @@ def summarise_set(path: Path) -> list[str]:
     lines = [f"{path}: {manifest['count']:,} images of {manifest['size']} px ({splits})."]
     if manifest["skipped"]:
         lines.append(f"Files skipped: {manifest['skipped']:,}; skipped.csv gives each reason.")
-    if manifest["unknown_patients"]:
-        lines.append(unknown_patients_note(manifest["unknown_patients"]))
+    lines += _unknown_patients(manifest["unknown_patients"])
     return [*lines, *manifest["notes"], f"Preview: {path / 'preview.png'}"]
 
 
-def unknown_patients_note(count: int) -> str:
-    return (
+def unknown_patients_notes(tables: Iterable[pd.DataFrame]) -> list[str]:
+    """What a summary or a report must say if these rows include any without a known patient."""
+    return _unknown_patients(sum(list(t.get("patient_known", ())).count(False) for t in tables))
+
+
+def _unknown_patients(count: int) -> list[str]:
+    note = (
         f"The patient is unknown for {count:,} of the images. Each counts as its own patient, "
         "so one person may be in two splits."
     )
+    return [note] if count else []

@@ -54,6 +54,15 @@ def _number(column: str, value: str) -> float:
             ) from None
 
 
+def labelled(column: pd.Series) -> pd.Series:
+    """Where a label column has a value."""
+    return column.notna() & (column != UNKNOWN) & (column != "")
+
+
+def class_name(column: str, value: int | str) -> str:
+    return CODES[column][int(value)] if column in CODES else str(value)
+
+
 def describe_where(where: Mapping[str, Sequence[str]]) -> str:
     return " ".join(f"{column}={','.join(values)}" for column, values in where.items())
 

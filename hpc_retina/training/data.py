@@ -6,7 +6,7 @@ from hpc_retina.errors import UserError
 from hpc_retina.methods.protocol import TrainingData
 from hpc_retina.quality.overlap import overlaps
 from hpc_retina.store.pools import Pool
-from hpc_retina.store.sets import ImageSet, unknown_patients_note
+from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 
 MAX_SIZE = 1024
 
@@ -42,6 +42,4 @@ def choose_data(sets: Sequence[ImageSet], size: int | None) -> tuple[TrainingDat
     if not len(data.val):
         notes.append("With no val image, nothing is validated and the last model is kept.")
     used = [images.table[images.table["split"] != "test"] for images in sets]
-    if unknown := sum(list(table.get("patient_known", ())).count(False) for table in used):
-        notes.append(unknown_patients_note(unknown))
-    return data, notes
+    return data, notes + unknown_patients_notes(used)

@@ -27,16 +27,24 @@ class State:
     def __init__(self, method: Method[Any, Any]) -> None:
         self.method = method
         self.counters = Counters(method.config.images)
-        self.average: Model = copy.deepcopy(method.model).eval().requires_grad_(False)
-        self.kept: Model = copy.deepcopy(self.average).cpu()
-        self._networks = nn.ModuleDict(
-            {"method": method, "average": self.average, "kept": self.kept}
+        # Frozen weights, such as a pretrained backbone, are shared and never saved or averaged.
+        frozen = {id(p): p for p in method.parameters() if not p.requires_grad}
+        self.average: Model = copy.deepcopy(method.model, dict(frozen)).eval().requires_grad_(False)
+        self.kept: Model = copy.deepcopy(self.average, dict(frozen))
+        networks = nn.ModuleDict({"method": method, "average": self.average, "kept": self.kept})
+        self._changing = {
+            name: tensor.detach()
+            for name, tensor in networks.state_dict(keep_vars=True).items()
+            if id(tensor) not in frozen
+        }
+        self._live, self._averaged, self._kept = (
+            [
+                t
+                for name, t in self._changing.items()
+                if name.startswith(at) and t.is_floating_point()
+            ]
+            for at in ("method.model.", "average.", "kept.")
         )
-        pairs = zip(
-            self.average.state_dict().values(), method.model.state_dict().values(), strict=True
-        )
-        floats = [pair for pair in pairs if pair[0].is_floating_point()]
-        self._averaged, self._live = (list(side) for side in zip(*floats, strict=True))
 
     def advance(self) -> None:
         """Count a step, and move the average towards its weights."""
@@ -53,11 +61,11 @@ class State:
         """Keep the current average unless an earlier one scored lower."""
         best = self.counters.kept_score
         if best is None or (score is not None and score < best):
-            self.kept.load_state_dict(self.average.state_dict())
+            torch._foreach_copy_(self._kept, self._averaged)
             self.counters.kept_images, self.counters.kept_score = self.counters.images_seen, score
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = dict(self._networks.state_dict())
+        tensors = dict(self._changing)
         for name, optimizer in self.method.optimizers.items():
             for index, slots in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{name}.{index}.{key}": slots[key] for key in slots}
@@ -65,7 +73,8 @@ class State:
 
     def restore(self, tensors: Mapping[str, Tensor], counters: Mapping[str, Any]) -> None:
         self.counters = Counters(**counters)
-        self._networks.load_state_dict({key: tensors[key] for key in self._networks.state_dict()})
+        for name, tensor in self._changing.items():
+            tensor.copy_(tensors[name])
         for name, optimizer in self.method.optimizers.items():
             prefix = f"optimizer.{name}."
             slots: dict[int, dict[str, Tensor]] = {}

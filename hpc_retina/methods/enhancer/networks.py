@@ -13,23 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpc_retina.fundus.degradation import field_mean
+from hpc_retina.methods.attention import ChannelAttention
 from hpc_retina.methods.filters import shrink, smooth, stretch
 from hpc_retina.methods.protocol import Model
 
 MOST_GAIN = 8.0
 """Detail is never amplified further: beyond this there is only sensor and JPEG noise to find."""
-
-
-class ChannelAttention(nn.Module):
-    """Efficient channel attention: each channel is gated by its own mean and its neighbours'."""
-
-    def __init__(self, kernel: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv1d(1, 1, kernel, padding=kernel // 2)
-
-    def forward(self, features: Tensor) -> Tensor:
-        gates: Tensor = self.conv(features.mean((2, 3))[:, None]).sigmoid()
-        return features * gates[:, 0, :, None, None]
 
 
 class ResidualBlock(nn.Module):

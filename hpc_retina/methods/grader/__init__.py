@@ -1,0 +1,1 @@
+"""Classifiers for quality, DR grade or any other label."""

@@ -1,0 +1,178 @@
+"""Training a grader by weighted cross-entropy."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from hpc_retina.errors import UserError, suggest
+from hpc_retina.methods.augmentation import crop_and_rotate, flip
+from hpc_retina.methods.devices import to_unit
+from hpc_retina.methods.dinov2 import PATCH, published_shape
+from hpc_retina.methods.grader.networks import Dinov2Grader, Grader, Label, ResNetGrader
+from hpc_retina.methods.protocol import Draw, Method, Step, TrainingData
+from hpc_retina.methods.schedules import cosine, set_rate
+from hpc_retina.quality.agreement import Agreement
+from hpc_retina.settings.grader import GraderConfig
+from hpc_retina.store.pictures import captioned
+from hpc_retina.store.pools import Pool
+from hpc_retina.store.tables import class_name, labelled
+
+MAX_CLASSES = 50
+_VALIDATION_COUNT, _BATCH = 4096, 16
+_STANDARDISING_COUNT = 128
+_BACKBONE_RATE = 0.1
+_SAMPLE_COUNT = 24
+
+
+def _classes(train: Pool, target: str) -> list[Label]:
+    if target not in train.table:
+        raise UserError(f"There is no column {target}. {suggest(target, train.table.columns)}")
+    column = train.table[target]
+    classes = sorted(set(column[labelled(column)].tolist()))
+    if len(classes) < 2:
+        found = f"only {class_name(target, classes[0])}" if classes else "no value"
+        raise UserError(
+            f"The train images have {found} of {target}, and a grader needs two or more.\n"
+            "Ingest with --labels, loosen --where, or choose another --target."
+        )
+    if pd.api.types.is_float_dtype(column) or len(classes) > MAX_CLASSES:
+        raise UserError(
+            f"{target} has {len(classes):,} values, and a grader takes at most {MAX_CLASSES} "
+            "classes, as codes from 0 or as words.\nGroup the values in the label table."
+        )
+    return classes
+
+
+class Grading(Method[GraderConfig, Grader]):
+    models = (Dinov2Grader, ResNetGrader)
+    caption = "Validation photographs, marked label > prediction. These are patients' images."
+
+    def __init__(self, config: GraderConfig, data: TrainingData) -> None:
+        super().__init__(config, data)
+        classes = _classes(data.train, config.target)
+        self.pools = {
+            name: pool.subset(pool.table[config.target].isin(classes))
+            for name, pool in (("train", data.train), ("val", data.val))
+        }
+        self.labels = {
+            name: pd.Index(classes).get_indexer(pd.Index(pool.table[config.target]))
+            for name, pool in self.pools.items()
+        }
+        counts = np.bincount(self.labels["train"]).astype(np.float32)
+        weights = counts**-config.balance
+        self.weights: Tensor
+        self.register_buffer("weights", torch.tensor(weights * counts.sum() / (weights @ counts)))
+        self.frozen = config.network == "dinov2" and not config.tuned_blocks
+        self._features: dict[tuple[str, int, bool], Tensor] = {}
+        if config.network == "resnet":
+            self.model = ResNetGrader(
+                data.size, config.target, classes, config.width, config.blocks
+            )
+        else:
+            self.model = self._on_dinov2(classes)
+
+    def _on_dinov2(self, classes: Sequence[Label]) -> Dinov2Grader:
+        folder, size, train = self.data.pretrained, self.data.size, self.pools["train"]
+        assert folder
+        grid = round(size / PATCH)
+        model = Dinov2Grader(size, self.config.target, classes, published_shape(folder), grid)
+        model.backbone.load_published(folder)
+        model.backbone.requires_grad_(False)
+        for block in list(model.backbone.blocks)[::-1][: self.config.tuned_blocks]:
+            block.requires_grad_(True)
+        batches = train.spread(_STANDARDISING_COUNT, _BATCH)
+        model.standardise([to_unit(train.images(rows)) for rows in batches])
+        return model
+
+    @classmethod
+    def check(cls, config: GraderConfig, data: TrainingData) -> list[str]:
+        if data.pretrained:
+            published_shape(data.pretrained)
+        classes, column = _classes(data.train, config.target), data.train.table[config.target]
+        counts = (f"{(column == c).sum():,} {class_name(config.target, c)}" for c in classes)
+        unknown = (~labelled(column)).sum()
+        rest = f"; {unknown:,} without a label are not used" if unknown else ""
+        return [f"Train images by {config.target}: {', '.join(counts)}{rest}."]
+
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        groups = [
+            {
+                "params": [
+                    parameter
+                    for name, parameter in trained.items()
+                    if (name.startswith("backbone."), parameter.ndim > 1) == (pretrained, matrix)
+                ],
+                "scale": _BACKBONE_RATE if pretrained else 1,
+                "weight_decay": self.config.weight_decay * matrix,
+            }
+            for pretrained in (False, True)
+            for matrix in (False, True)
+        ]
+        return {"grader": torch.optim.AdamW(groups, fused=True)}
+
+    def batch(self, draw: Draw) -> dict[str, np.ndarray]:
+        rows = draw.rows(len(self.pools["train"]))
+        inputs = {"rows": rows} if self.frozen else {"images": self.pools["train"].images(rows)}
+        return {**inputs, "labels": self.labels["train"][rows]}
+
+    def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
+        config, labels = self.config, batch["labels"]
+        set_rate(self.optimizers["grader"], config.rate * cosine(step.progress))
+        if self.frozen:
+            views = zip(batch["rows"].tolist(), (step.uniform() < 0.5).tolist(), strict=True)
+            features = torch.stack([self._remembered("train", *view) for view in views]).float()
+        else:
+            images = crop_and_rotate(flip(to_unit(batch["images"]), step), step)
+            features = self.model.features(images)
+        kept = (step.uniform(features.shape[1]) >= config.dropout) / (1 - config.dropout)
+        loss = self._loss(self.model.head(features * kept), labels)
+        step.update(self.optimizers["grader"], loss)
+        return {"loss": loss}
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, self.weights, reduction="none").mean()
+
+    @torch.no_grad()
+    def _remembered(self, split: str, row: int, mirrored: bool) -> Tensor:
+        """Computed alone, so that its rounding is the same whichever batch first needs it."""
+        key = split, row, mirrored
+        if key not in self._features:
+            image = to_unit(self.pools[split].images([row]), self.model.device)
+            features = self.model.features(image.flip(3) if mirrored else image)
+            self._features[key] = features[0].bfloat16()
+        return self._features[key]
+
+    def _logits(self, model: Grader, split: str, rows: np.ndarray) -> Tensor:
+        if self.frozen:
+            features = torch.stack([self._remembered(split, row, False) for row in rows.tolist()])
+            logits: Tensor = model.head(features.float())
+            return logits
+        return model.forward(to_unit(self.pools[split].images(rows), model.device))
+
+    def validate(self, model: Grader) -> dict[str, float]:
+        if not (batches := self.pools["val"].spread(_VALIDATION_COUNT, _BATCH)):
+            return {}
+        logits = torch.cat([self._logits(model, "val", rows) for rows in batches])
+        labels = self.labels["val"][np.concatenate(batches)]
+        named = [model.classes[label] for label in labels]
+        agreement = Agreement(named, logits.softmax(dim=1).cpu().numpy(), model.classes)
+        loss = self._loss(logits, torch.as_tensor(labels, device=model.device))
+        return {"loss": loss.item(), **agreement.scores(np.ones(len(labels)))}
+
+    def score(self, measures: Mapping[str, float]) -> float | None:
+        return measures.get("loss")
+
+    def samples(self, model: Grader) -> np.ndarray:
+        split = "val" if len(self.pools["val"]) else "train"
+        (rows,) = self.pools[split].spread(_SAMPLE_COUNT, _SAMPLE_COUNT)
+        names = [class_name(model.target, label) for label in model.classes]
+        guesses = self._logits(model, split, rows).argmax(dim=1).tolist()
+        pictures = self.pools[split].images(rows).transpose(0, 2, 3, 1)
+        marks = zip(pictures, self.labels[split][rows], guesses, strict=True)
+        return np.stack([captioned(picture, f"{names[a]} > {names[b]}") for picture, a, b in marks])

@@ -1,0 +1,28 @@
+"""Names and numbers as every report and summary writes them."""
+
+from hpc_retina.quality.bootstrap import Estimate
+
+_WORDS = {
+    "auroc": "AUROC",
+    "psnr": "PSNR",
+    "ssim": "SSIM",
+    "clahe": "CLAHE",
+    "dr": "DR",
+    "db": "(dB)",
+}
+
+
+def title(name: str) -> str:
+    text = " ".join(_WORDS.get(word, word) for word in name.split("_")).replace("ms S", "MS-S")
+    return text[0].upper() + text[1:]
+
+
+def number(value: float | None, digits: int = 3, sign: str = "") -> str:
+    return "undefined" if value is None else f"{value:{sign}.{digits}f}"
+
+
+def interval(estimate: Estimate, digits: int = 3, sign: str = "") -> str:
+    value, low, high = estimate["value"], estimate["low"], estimate["high"]
+    if value is None or low is None:
+        return number(value, digits, sign)
+    return "{} ({} to {})".format(*(number(one, digits, sign) for one in (value, low, high)))

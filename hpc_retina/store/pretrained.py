@@ -1,0 +1,38 @@
+"""Pretrained weights: the one download. It happens where a command is typed, never in a job."""
+
+import os
+from pathlib import Path
+
+from hpc_retina.console import say
+from hpc_retina.errors import UserError
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def fetch(name_or_folder: str) -> Path:
+    """A folder with the model's files. A model that is in the cache causes no contact."""
+    folder = Path(name_or_folder).expanduser().absolute()
+    if folder.is_dir():
+        for name in (CONFIG, WEIGHTS):
+            if not (folder / name).is_file():
+                raise UserError(f"{folder} has no {name}. Copy it from the model's page.")
+        return folder
+    # What is plainly a path must not be sent to the hub as a name.
+    if name_or_folder.count("/") != 1 or name_or_folder[0] in "./~" or folder.parent.is_dir():
+        raise UserError(f"{folder} does not exist. Check the path of the pretrained weights.")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = [try_to_load_from_cache(name_or_folder, name) for name in (CONFIG, WEIGHTS)]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parent
+    say(f"Downloading {name_or_folder} from Hugging Face. No data of yours is sent.")
+    try:
+        hf_hub_download(name_or_folder, CONFIG)
+        return Path(hf_hub_download(name_or_folder, WEIGHTS)).parent
+    except Exception as error:  # the client's errors have no common base
+        raise UserError(
+            f"{name_or_folder} could not be downloaded ({type(error).__name__}).\n"
+            f"Check the name, or fetch its {CONFIG} and {WEIGHTS} on another machine and pass "
+            "their folder as --backbone."
+        ) from None

@@ -1,0 +1,37 @@
+"""One of a team of workers, without Ray: saves each method's first gradients and later state."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from hpc_retina.methods.registry import METHODS
+from hpc_retina.settings.methods import resolve_config
+from hpc_retina.store.sets import ImageSet
+from hpc_retina.training.data import choose_data
+from hpc_retina.training.loop import Loop
+from hpc_retina.training.state import State
+from hpc_retina.training.team import Team
+
+
+def work(data, out, rank, size):
+    team = Team(torch.device("cpu"), rank, size)
+    if size > 1:
+        dist.init_process_group("gloo", f"file://{out}/meeting", rank=rank, world_size=size)
+    for name, method_class in METHODS.items():
+        config = resolve_config(name, "smoke", None, {"batch_size": 5, "images": 20})
+        torch.manual_seed(0)
+        method = method_class(config, choose_data([ImageSet(data)], None)[0])
+        method.optimizers = method.make_optimizers()
+        loop = Loop(out / f"{name}{size}", State(method), team)
+        loop.run(lambda: True, checkpoint_s=1e9)
+        gradients = {key: p.grad.clone() for key, p in method.named_parameters()}
+        loop.run(lambda: False, checkpoint_s=1e9)
+        loop.close()
+        state = {key: t for key, t in method.state_dict().items() if t.is_floating_point()}
+        torch.save((gradients, state), out / f"{name}-{rank}-of-{size}.pt")
+
+
+if __name__ == "__main__":
+    work(*map(Path, sys.argv[1:3]), *map(int, sys.argv[3:]))

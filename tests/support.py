@@ -1,0 +1,87 @@
+import io
+import json
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageOps
+
+from hpc_retina.fundus.phantoms import phantom
+from hpc_retina.store.sets import ImageSet
+
+ROOT = Path(__file__).parent.parent
+COMMAND = str(Path(sys.executable).with_name("hpc-retina"))
+
+
+@cache
+def eye(seed=0, size=96):
+    """A phantom as a camera frames it."""
+    return ImageOps.expand(Image.fromarray(phantom(seed, size, "right").image), (size // 6, 4))
+
+
+def encoded(image, form="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, form, **options)
+    return buffer.getvalue()
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def write_eyes(folder, *names):
+    return write_files(folder, {name: encoded(eye(seed)) for seed, name in enumerate(names)})
+
+
+def table_of(path):
+    return ImageSet(path).table.set_index("id")
+
+
+def images_of(path):
+    images = ImageSet(path)
+    return np.stack([images.image(position) for position in images.table.index]).astype(int)
+
+
+def skipped_of(path):
+    return dict(pd.read_csv(path / "skipped.csv").to_numpy())
+
+
+def json_of(path):
+    return json.loads(path.read_text())
+
+
+def start(*words, **options):
+    command = [COMMAND, *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, **pipes, **options)
+
+
+def cli(*words, succeeds=True, **options):
+    """What the command printed."""
+    with start(*words, **options) as process:
+        try:
+            output = process.communicate(timeout=900)[0]
+        finally:
+            process.kill()
+    assert (process.returncode == 0) == succeeds, output
+    assert "Traceback" not in output, output
+    return output
+
+
+def wait_for(condition, timeout_s=300):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def has_progress(run, images=1):
+    return any(int(file.stem) >= images for file in run.glob("checkpoints/[0-9]*.safetensors"))

@@ -1,0 +1,106 @@
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from scipy import ndimage
+from support import encoded, images_of, json_of, table_of, write_files
+
+from hpc_retina import UserError, assess, degrade, enhance, grade, ingest, open_set
+from hpc_retina.store.sets import ImageSet, finish_set
+from hpc_retina.store.shards import shard_paths, write_shard
+
+
+@pytest.fixture(scope="module")
+def chain(marked, trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chain")
+    poor = degrade(data=marked, out=folder / "poor")
+    return marked, poor, enhance(trained("enhancer"), data=poor, out=folder / "enhanced")
+
+
+def by_another_tool(source, change, out):
+    images, (path,) = ImageSet(source), shard_paths(out, 1)
+    with write_shard(path, images.size) as shard:
+        for at, row in images.table[["id", "patient", "split"]].iloc[::-1].iterrows():
+            shard.add(change(images.image(at)), images.mask(at), row.to_dict())
+    finish_set(out, [path], {"command": "ingest", "settings": {}, "inputs": {}})
+    return out
+
+
+def test_fidelity_is_scored_in_the_field_on_unmet_patients(chain, tmp_path):
+    clean, poor, enhanced = chain
+    metrics = json_of(assess(enhanced, input=poor, reference=clean, out=tmp_path) / "metrics.json")
+    test = (table_of(clean)["split"] == "test").to_numpy()
+    assert (metrics["images"], metrics["left_out"]) == (test.sum(), (~test).sum())
+    masks = np.stack([item["mask"] for item in open_set(clean)])
+    for version, path in (("input", poor), ("enhanced", enhanced)):
+        squares = ((images_of(path) - images_of(clean)) ** 2).mean(axis=3)
+        db = 10 * np.log10(255**2 * masks.sum((1, 2)) / (squares * masks).sum((1, 2)))
+        estimate = metrics["measures"]["psnr"][version]
+        assert estimate["value"] == pytest.approx(db[test].mean(), abs=1e-3)
+        assert estimate["low"] < estimate["value"] < estimate["high"]
+    assert {"ms_ssim", "vessel_auroc", "lesions_contrast_of_reference"} < metrics["measures"].keys()
+    assert "passthrough_db" not in metrics["measures"]
+    assert len(pd.read_csv(tmp_path / "images.csv")) == test.sum()
+    assert (tmp_path / "measures.pdf").exists()
+
+
+def test_graders_give_what_grade_gives_whatever_the_workers(data, trained, tmp_path):
+    enhanced = enhance(trained("enhancer"), data=data, out=tmp_path / "enhanced")
+    graders = {
+        "quality_grader": trained("grader"),
+        "dr_grader": trained("grader", target="dr_grade"),
+    }
+    one, two = (
+        json_of(
+            assess(enhanced, input=data, workers=n, out=tmp_path / f"{n}", **graders)
+            / "metrics.json"
+        )
+        for n in (1, 2)
+    )
+    assert one == two
+    rejects = "quality=reject split=test"
+    grades = grade(graders["quality_grader"], data=enhanced, where=rejects, out=tmp_path / "q")
+    converted = pd.read_csv(grades / "grades.csv")["predicted"] == 0
+    ratio = one["measures"]["converted_ratio"]
+    assert (ratio["images"], ratio["enhanced"]["value"]) == (len(converted), converted.mean())
+    scores = json_of(grade(graders["dr_grader"], data=data, out=tmp_path / "d") / "metrics.json")
+    for name, estimate in scores["scores"].items():
+        assert one["measures"][f"dr_{name}"]["input"] == pytest.approx(estimate)
+
+
+def test_an_enhancer_that_wipes_lesions_is_called_harmful(marked, tmp_path):
+    def wipe(image):
+        return ndimage.median_filter(image, (7, 7, 1))
+
+    wiped = by_another_tool(marked, wipe, tmp_path / "wiped")
+    out = assess(wiped, input=marked, out=tmp_path / "<b>")
+    measures = json_of(out / "metrics.json")["measures"]
+    assert measures["lesions_contrast_of_input"]["enhanced"]["high"] < 0.7
+    assert measures["vessel_auroc"]["gain_over_input"]["high"] < 0
+    page = (out / "report.html").read_text()
+    assert page.count('class="harms"') >= 2
+    assert "<b>" not in page
+
+
+def test_halving_the_light_halves_the_contrast(marked, tmp_path):
+    dim = by_another_tool(marked, lambda image: image // 2, tmp_path / "dim")
+    measures = json_of(assess(dim, input=marked, out=tmp_path / "out") / "metrics.json")["measures"]
+    assert measures["lesions_contrast_of_input"]["enhanced"]["value"] == pytest.approx(
+        0.5, abs=0.02
+    )
+
+
+def test_sets_that_do_not_belong_together_are_refused(chain, trained, tmp_path):
+    clean, poor, enhanced = chain
+    other = degrade(data=clean, seed=1, out=tmp_path / "other")
+    files = {"stranger.png": encoded(Image.new("RGB", (96, 96), "orange"))}
+    stranger = ingest(write_files(tmp_path / "in", files), size=96, out=tmp_path / "stranger")
+    for assessed, options, cause in [
+        (enhanced, {"input": other}, "was not made from --input"),
+        (enhanced, {"input": poor, "reference": other}, "was not made from --reference"),
+        (enhanced, {"input": poor, "dr_grader": trained("grader")}, "--target dr_grade"),
+        (stranger, {"input": clean}, "lacks 1 of the ids"),
+        (enhanced, {"input": poor, "where": "split=train"}, "fitted or selected on"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            assess(assessed, out=tmp_path / "out", **options)
