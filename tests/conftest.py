@@ -4,6 +4,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: tests run side by side
 
 import pytest
+import torch
 from hypothesis import settings
 from PIL import Image, ImageOps
 from support import encoded, write_files
@@ -54,12 +55,31 @@ def trained(data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
-    """A 96 px set of the same 40 patients' left eyes, with vessel and lesion masks."""
+    """A 96 px set of left eyes, of those 40 patients and 4 more, with vessel and lesion masks."""
     files = {"recipe.toml": 'masks = { vessels = "{stem}_v", lesions = "{stem}_l" }'}
-    for patient in range(40):
+    for patient in range(44):
         eye, name = phantom(patient, 96, "left"), f"phantom{patient:03}_left"
         for end, pixels in (("", eye.image), ("_v", eye.vessels), ("_l", eye.lesions)):
             files[f"{name}{end}.png"] = encoded(ImageOps.expand(Image.fromarray(pixels), 4))
     folder = write_files(tmp_path_factory.mktemp("marked"), files)
     options = {"dataset": folder / "recipe.toml", "size": 96, "shard_size": 16}
     return hpc_retina.ingest(folder, out=folder / "set", **options)
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """A tiny DINOv2 with random weights, saved as the published ones are."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
+    model = Dinov2Model(Dinov2Config(**shape, image_size=70, patch_size=14)).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("backbone"))
+    return folder, model
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
+from scipy import ndimage
 
 from hpc_retina.fundus.phantoms import phantom
-from hpc_retina.store.sets import ImageSet
+from hpc_retina.store.sets import ImageSet, finish_set
+from hpc_retina.store.shards import shard_paths, write_shard
 
 ROOT = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("hpc-retina"))
@@ -85,3 +87,28 @@ def wait_for(condition, timeout_s=300):
 
 def has_progress(run, images=1):
     return any(int(file.stem) >= images for file in run.glob("checkpoints/[0-9]*.safetensors"))
+
+
+def altered_set(source, change, out, where=None):
+    """A set as another tool might make it: changed images, in another order, without labels."""
+    images, (path,) = ImageSet(source, where), shard_paths(out, 1)
+    with write_shard(path, images.size) as shard:
+        for at, row in images.table[["id", "patient", "split"]].iloc[::-1].iterrows():
+            shard.add(change(images.image(at)), images.mask(at), row.to_dict())
+    finish_set(out, [path], {"command": "ingest", "settings": {}, "inputs": {}})
+    return out
+
+
+def planted(image, rng):
+    """A copy that is flipped, shifted by a few pixels, recoloured and recompressed."""
+    image = np.flip(image, tuple(np.flatnonzero(rng.random(2) < 0.5)))
+    image = ndimage.shift(image / 255, (*rng.uniform(-4, 4, 2), 0), order=1)
+    image = (image * rng.uniform(0.8, 1.2, 3)).clip(0, 1) ** rng.uniform(0.8, 1.25)
+    jpeg = encoded(Image.fromarray((255 * image).astype(np.uint8)), "JPEG", quality=75)
+    return np.array(Image.open(io.BytesIO(jpeg)))
+
+
+def shuffled(image, rng):
+    inside, image = image.any(axis=2), image.copy()
+    image[inside] = rng.permutation(image[inside])
+    return image

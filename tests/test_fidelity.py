@@ -39,7 +39,9 @@ def test_small_images_drop_scales_and_keep_the_exponents_sum():
         whole, structure = sys.modules["pytorch_msssim.ssim"]._ssim(a, b, 1, window)
         terms.append((whole if weight == weights[-1] else structure) ** weight)
         a, b = (torch.nn.functional.avg_pool2d(image, 2) for image in (a, b))
-    assert ms_ssim(*pair(128)).item() == pytest.approx(torch.cat(terms).prod(0).mean(), abs=1e-4)
+    assert ms_ssim(*pair(128)).item() == pytest.approx(
+        torch.cat(terms).prod(0).mean().item(), abs=1e-4
+    )
 
 
 def test_psnr_and_ssim_agree_with_scikit_image():

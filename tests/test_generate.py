@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support import images_of, json_of, table_of
 
-from hpc_retina import UserError, generate, load_model, train
+from hpc_retina import UserError, generate, load_model, open_set, train
+from hpc_retina.methods.synthesis.networks import RetinaDecoder
 
 
 @pytest.mark.parametrize("method", ["gan", "vae"])
@@ -48,3 +49,47 @@ def test_only_a_whole_gan_or_vae_can_generate(data, trained, tmp_path):
     (run / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match="Repeat the `train` command"):
         generate(run, count=1, out=tmp_path / "set")
+
+
+@pytest.mark.parametrize(
+    ("mix", "counts"),
+    [("equal", [12] * 5), (["0=2", "4=1"], [40, 0, 0, 0, 20]), ({1: 0.25, 2: 0.75}, [0, 15, 45])],
+)
+@pytest.mark.parametrize("method", ["gan", "vae"])
+def test_a_conditional_model_draws_the_wanted_mix(method, mix, counts, trained, tmp_path):
+    out = generate(trained(method, condition="dr_grade"), count=60, mix=mix, out=tmp_path)
+    assert np.bincount(table_of(out)["dr_grade"]).tolist() == counts
+
+
+def test_classes_default_to_their_training_shares_and_change_the_image(data, trained, tmp_path):
+    run = trained("gan", condition="quality")
+    shares = table_of(data).query("split == 'train'")["quality"].value_counts()
+    usual = generate(run, count=int(shares.sum()), out=tmp_path / "usual")
+    assert table_of(usual)["quality"].value_counts().equals(shares)
+    good, poor = (generate(run, count=4, mix=c, out=tmp_path / c) for c in ("Good", "reject"))
+    assert np.abs(images_of(good) - images_of(poor)).mean() > 1
+    with pytest.raises(UserError, match="learnt no quality usable"):
+        generate(run, count=4, mix="usable", out=tmp_path / "usable")
+    with pytest.raises(UserError, match="--condition"):
+        generate(trained("gan"), count=4, mix="equal", out=tmp_path / "plain")
+
+
+@pytest.mark.parametrize("size", [16, 21, 30])
+@pytest.mark.parametrize("method", ["gan", "vae"])
+@pytest.mark.parametrize("architecture", ["retina", "kaplan"])
+def test_any_size_trains_and_draws(architecture, method, size, trained, tmp_path):
+    run = trained(method, architecture=architecture, size=size, images=16, depth=1)
+    assert images_of(generate(run, count=2, out=tmp_path)).shape == (2, size, size, 3)
+
+
+def test_the_stored_field_of_view_is_where_the_image_is(trained, tmp_path):
+    for item in open_set(generate(trained("gan"), count=10, out=tmp_path)):
+        assert item["mask"].equal(item["image"].any(dim=0) > 0)
+
+
+def test_mode_collapse_is_said(data, tmp_path, monkeypatch, capsys):
+    paint = RetinaDecoder.paint
+    monkeypatch.setattr(RetinaDecoder, "paint", lambda self, z, labels: paint(self, 0 * z, labels))
+    run = train("gan", data=data, preset="smoke", images=16, out=tmp_path)
+    assert "Mode collapse" in capsys.readouterr().out
+    assert "Mode collapse" in (run / "report.html").read_text()

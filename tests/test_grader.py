@@ -13,20 +13,6 @@ from hpc_retina.methods.grader.networks import ResNetGrader
 from hpc_retina.settings.methods import resolve_config
 
 
-@pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    """A tiny DINOv2 with random weights, saved as the published ones are."""
-    from transformers import Dinov2Config, Dinov2Model
-
-    torch.manual_seed(0)
-    shape = {"hidden_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
-    model = Dinov2Model(Dinov2Config(**shape, image_size=70, patch_size=14)).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder := tmp_path_factory.mktemp("backbone"))
-    return folder, model
-
-
 @pytest.mark.parametrize("grid", [3, 5])
 def test_dinov2_agrees_with_transformers(grid, backbone):
     folder, theirs = backbone

@@ -1,6 +1,7 @@
 import shutil
 import signal
 import tomllib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support import has_progress, json_of, start, table_of, wait_for, write_file
 from hpc_retina import UserError, load_model, train
 from hpc_retina.methods.protocol import Draw
 from hpc_retina.methods.registry import METHODS
-from hpc_retina.methods.vae import Vae, kl_divergence
+from hpc_retina.methods.synthesis.vae import Vae, kl_divergence
 from hpc_retina.settings.methods import CONFIGS, resolve_config
 from hpc_retina.store.runs import read_metrics
 from hpc_retina.store.sets import ImageSet
@@ -96,7 +97,7 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_a_good_checkpoint(data, tmp_
 
     def step(self, batch, step):
         if step.progress > 0.7:
-            self.model.decoder[0].weight.data.fill_(torch.nan)
+            self.model.seed.weight.data.fill_(torch.nan)
         return real_step(self, batch, step)
 
     monkeypatch.setattr(Vae, "step", step)
@@ -116,8 +117,8 @@ def test_no_test_image_is_read(method, data, tmp_path, monkeypatch):
 
 
 def test_the_model_kept_is_the_best_on_validation(data, tmp_path):
-    run = train("vae", data=data, preset="smoke", validations=16, rate=0.05, out=tmp_path)
-    losses = {r["images_seen"]: r["val_loss"] for r in read_metrics(run) if "val_loss" in r}
+    run = train("vae", data=data, preset="smoke", validations=16, rate=0.02, out=tmp_path)
+    losses = {r["images_seen"]: r["val_distance"] for r in read_metrics(run) if "val_distance" in r}
     assert json_of(run / "run.json")["model_images"] == min(losses, key=losses.get)
 
 
@@ -141,7 +142,7 @@ def test_every_preset_is_valid():
 
 def test_the_kaplan_networks_have_the_published_layers(data):
     chosen = choose_data([ImageSet(data)], None)[0]
-    chosen.train.__dict__["size"] = 64
+    chosen = replace(chosen, train=replace(chosen.train, size=64))
     gan, vae = (METHODS[m](resolve_config(m, "kaplan", None, {}), chosen) for m in ("gan", "vae"))
 
     def outputs(network):

@@ -6,11 +6,9 @@ messages as for a TOML file or a call from Python.
 
 import argparse
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
-
-from pydantic.fields import FieldInfo
 
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.settings.base import Positional, Settings, flag
@@ -35,14 +33,13 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     for name, settings in COMMANDS.items():
         parser = _add_command(commands, name, settings)
         if name != "train":
-            _add_flags(parser, settings.model_fields)
+            _add_flags(parser, [settings])
             continue
         methods = parser.add_subparsers(dest="method", required=True, metavar="METHOD")
         for method, config in CONFIGS.items():
             trainer = _add_command(methods, method, config)
             trainer.epilog = f"Presets: {', '.join(config.presets)}."
-            fields = {**settings.model_fields, **config.model_fields}
-            _add_flags(trainer, fields, config.presets["default"])
+            _add_flags(trainer, [settings, config])
     parsed, unknown = root.parse_known_args(arguments or ["--help"])
     options = vars(parsed)
     parser, flags = options.pop("_parser")
@@ -61,19 +58,17 @@ def _add_command(commands: Any, name: str, settings: type[Settings]) -> argparse
     return parser
 
 
-def _add_flags(
-    parser: argparse.ArgumentParser,
-    fields: Mapping[str, FieldInfo],
-    preset: Mapping[str, Any] | None = None,
-) -> None:
-    parser.set_defaults(_parser=(parser, [flag(name) for name in fields]))
+def _add_flags(parser: argparse.ArgumentParser, declarations: Sequence[type[Settings]]) -> None:
+    owners = {name: settings for settings in declarations for name in settings.model_fields}
+    parser.set_defaults(_parser=(parser, [flag(name) for name in owners]))
     placement = parser.add_argument_group("where it runs")
-    for name, field in fields.items():
+    for name, owner in owners.items():
+        field = owner.model_fields[name]
         group = placement if name in Placement.model_fields else parser
         kinds = list(_kinds(field.annotation))
-        default = (preset or {}).get(name, field.default)
+        default = field.default
         shown = not field.is_required() and default is not False and default not in (None, [], {})
-        about = f"{field.description}" + (f" Default: {_typed(default)}." if shown else "")
+        about = owner.about(name) + (f" Default: {_typed(default)}." if shown else "")
         options: dict[str, Any] = {"help": about.replace("%", "%%")}
         if bool in kinds:
             options["action"] = (

@@ -1,190 +1,25 @@
-"""`assess`: an enhanced set beside its untouched input and beside CLAHE."""
+"""`assess`: which kind of assessment a command asks for."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from hpc_retina.cluster.launch import launch
-from hpc_retina.errors import UserError
-from hpc_retina.fundus.clahe import clahe
-from hpc_retina.jobs.grade import check_size
-from hpc_retina.jobs.table_sweep import METRICS, REPORT, TableSweep
-from hpc_retina.methods.devices import pick_device
-from hpc_retina.methods.grader.networks import Grader
-from hpc_retina.methods.registry import model_of
-from hpc_retina.quality.enhancement import GOOD, VERSIONS, measure_photograph, summarise
-from hpc_retina.quality.overlap import SEEN_BY_ENHANCER, met_by
-from hpc_retina.report.enhancement import write_enhancement_report
-from hpc_retina.report.verdicts import verdicts
+from hpc_retina.console import say
+from hpc_retina.jobs.assess_enhancement import EnhancementAssessment
+from hpc_retina.jobs.assess_synthesis import SynthesisAssessment
 from hpc_retina.settings.assess import AssessSettings
-from hpc_retina.settings.base import flag
-from hpc_retina.store.runs import Run
-from hpc_retina.store.sets import ImageSet, unknown_patients_notes
-from hpc_retina.store.tables import write_csv
-
-TABLE = "images.csv"
-_GRADERS = {"quality_grader": "quality", "dr_grader": "dr_grade"}
+from hpc_retina.store import pretrained
 
 
-def assess(set: str | Path, **options: Any) -> Path:
-    """Assess `set` into the folder `out`. Keywords are the command's flags."""
-    return launch(Assessment(AssessSettings.check({"set": set, **options})))
-
-
-@dataclass
-class Assessment(TableSweep):
-    options: AssessSettings
-
-    command = "assess"
-    manifest = METRICS
-    uses_torch = True
-
-    @cached_property
-    def source(self) -> ImageSet:
-        return ImageSet(self.options.set, self.options.where)
-
-    @cached_property
-    def partners(self) -> dict[str, ImageSet]:
-        paths = {"input": self.options.input, "reference": self.options.reference}
-        return {name: ImageSet(path) for name, path in paths.items() if path}
-
-    @cached_property
-    def runs(self) -> dict[str, Run]:
-        paths = {name: getattr(self.options, name) for name in _GRADERS}
-        return {name: Run(path, methods=["grader"]) for name, path in paths.items() if path}
-
-    @cached_property
-    def graders(self) -> dict[str, Grader]:
-        device = pick_device(exact=True)
-        return {name: model_of(run, Grader).to(device) for name, run in self.runs.items()}
-
-    @cached_property
-    def _positions(self) -> dict[str, dict[str, int]]:
-        """Where each id lies in each set."""
-        sets = {**self.partners, "enhanced": self.source}
-        return {
-            name: dict(zip(images.table["id"], images.table.index, strict=True))
-            for name, images in sets.items()
-        }
-
-    def upstream(self) -> list[Path]:
-        paths = (getattr(self.options, name) for name in ("set", "input", "reference", *_GRADERS))
-        return [path for path in paths if path]
-
-    def settings(self) -> dict[str, Any]:
-        return {"where": self.options.where}
-
-    def inputs(self) -> dict[str, Any]:
-        for name, run in self.runs.items():
-            check_size(run, self.source)
-            if (target := run.manifest["recipe"]["settings"]["target"]) != _GRADERS[name]:
-                raise UserError(
-                    f"{run.path} grades {target}, and {flag(name)} needs one that was trained "
-                    f"with --target {_GRADERS[name]}."
-                )
-        child = self.source
-        for name, partner in self.partners.items():
-            self._check_pairing(name, partner, child)
-            child = partner
-        every = {"set": self.source, **self.partners, **self.runs}
-        return {name: one.identity for name, one in every.items()}
-
-    def _check_pairing(self, name: str, partner: ImageSet, child: ImageSet) -> None:
-        """Two sets can share their ids and still not be the pair, such as two degradations."""
-        recipe = child.manifest["recipe"]
-        made_from = recipe["inputs"].get("data")
-        if partner.identity == child.identity:
-            raise UserError(f"{flag(name)} {partner.path} is the same set as {child.path}.")
-        if made_from and made_from != partner.identity:
-            raise UserError(
-                f"{child.path} was not made from {flag(name)} {partner.path}.\n"
-                f"Give the set that was the --data of its `{recipe['command']}` command."
-            )
-        if partner.size != child.size:
-            raise UserError(
-                f"{partner.path} holds {partner.size} px images and {child.path} {child.size} px "
-                "ones. Ingest them at one --size."
-            )
-        lacking = (
-            [] if made_from else sorted(self._positions["enhanced"].keys() - self._positions[name])
-        )
-        if lacking:
-            raise UserError(
-                f"{partner.path} lacks {len(lacking):,} of the ids of {self.source.path} (first: "
-                f"{lacking[0]}).\nImages are paired by id, so their files need the same stems."
-            )
-
-    def _versions(self, image_id: str) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """A photograph's versions, and its field of view."""
-        sets = {**self.partners, "enhanced": self.source}
-        versions = {name: one.image(self._positions[name][image_id]) for name, one in sets.items()}
-        fov = sets["input"].mask(self._positions["input"][image_id])
-        return {**versions, "clahe": clahe(versions["input"], fov)}, fov
-
-    def measure(self, table: pd.DataFrame) -> pd.DataFrame:
-        # Labels and masks are the input's: a set that another tool enhanced may have none.
-        before = self.partners["input"]
-        known = before.table.loc[[self._positions["input"][name] for name in table["id"]]]
-        met = met_by(known, self.runs.values()) | met_by(table, [])
-        rows = []
-        for position, row in known[~met].iterrows():
-            assert isinstance(position, int)
-            versions, fov = self._versions(row["id"])
-            kinds = [kind for kind in before.annotations if row[f"has_{kind}"]]
-            masks = {kind: before.annotation(kind, position) for kind in kinds}
-            rows.append(
-                {
-                    **row[["id", "patient", "split", "quality", "dr_grade"]].to_dict(),
-                    "patient_known": row.get("patient_known", True),
-                    "degraded": "degradation" in row or "reference" in versions,
-                    **self._grades([versions[name] for name in VERSIONS]),
-                    **measure_photograph(versions, fov, masks),
-                }
-            )
-        return pd.DataFrame(rows)
-
-    def _grades(self, images: list[np.ndarray]) -> dict[str, Any]:
-        columns: dict[str, Any] = {}
-        for name, grader in self.graders.items():
-            for version, odds in zip(VERSIONS, grader.probabilities(images), strict=True):
-                chances = dict(zip(grader.classes, odds.tolist(), strict=True))
-                if name == "quality_grader":
-                    columns[f"graded_{version}"] = grader.classes[odds.argmax()]
-                    columns[f"p_good_{version}"] = chances.get(GOOD, 0.0)
-                else:
-                    columns |= {f"p_dr{label}_{version}": p for label, p in chances.items()}
-        return columns
-
-    def conclude(self, rows: pd.DataFrame) -> dict[str, Any]:
-        left_out = len(self.source.table) - len(rows)
-        unlisted = [note for run in self.runs.values() for note in run.seen_notes()]
-        if not len(rows):
-            raise UserError(
-                f"All {left_out:,} images of {self.source.path} are of patients that the enhancer "
-                "or a grader was fitted or selected on, or may have been.\n"
-                + "\n".join(unlisted or ["Enhance and assess test patients: --where split=test."])
-            )
-        notes = [
-            f"Scored on {len(rows):,} images of {rows['patient'].nunique():,} patients. Left out, "
-            f"since a model was fitted or selected on their patient or a duplicate: {left_out:,}.",
-            *unknown_patients_notes([rows]),
-        ]
-        if SEEN_BY_ENHANCER not in self.source.table:
-            notes.append("`enhance` did not make this set, so its training patients are unknown.")
-        dr_grader = self.graders.get("dr_grader")
-        measures = summarise(rows, dr_grader.classes if dr_grader else ())
-        write_csv(self.out / TABLE, rows)
-        write_enhancement_report(
-            self.out / REPORT, rows, measures, notes, lambda name: self._versions(name)[0]
-        )
-        return {
-            "kind": "enhancement assessment",
-            "images": len(rows),
-            "left_out": left_out,
-            "measures": measures,
-            "summary": [*notes, *(text for _, text in verdicts(measures))],
-        }
+def assess(sets: str | Path | Sequence[str | Path], **options: Any) -> Path:
+    """Assess one set or several into the folder `out`. Keywords are the command's flags."""
+    checked = AssessSettings.check({"sets": sets, **options})
+    if checked.input:
+        return launch(EnhancementAssessment(checked))
+    backbone = None
+    try:
+        backbone = pretrained.fetch(checked.backbone) if checked.features else None
+    except pretrained.Unreachable as error:
+        say(f"{error}\nGoing on without the figures that need it.")
+    return launch(SynthesisAssessment(checked, backbone))

@@ -1,26 +1,32 @@
 """`generate`: draw a synthetic set from a trained GAN or VAE."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hpc_retina.cluster.launch import launch
-from hpc_retina.errors import UserError
+from hpc_retina.errors import UserError, suggest
 from hpc_retina.jobs.set_sweep import SetSweep
 from hpc_retina.methods.devices import pick_device
 from hpc_retina.methods.registry import model_of
-from hpc_retina.methods.synthesis import Synthesiser, lit_area
+from hpc_retina.methods.synthesis.model import Synthesiser, class_cycle
+from hpc_retina.methods.synthesis.screening import ScreenedModel
+from hpc_retina.quality.copies import Screen
 from hpc_retina.settings.generate import GenerateSettings
-from hpc_retina.store.runs import Run
+from hpc_retina.store.runs import SCREEN, Run
 from hpc_retina.store.sets import finish_set
-from hpc_retina.store.shards import write_shard
+from hpc_retina.store.shards import open_shard, write_shard
 from hpc_retina.store.splits import split_of
-from hpc_retina.store.tables import UNKNOWN
+from hpc_retina.store.tables import UNKNOWN, class_name
 
-_BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**22}
+_BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22}
+_LARGEST_BATCH = 256
 MAX_SHARDS = 100_000
 
 
@@ -41,8 +47,45 @@ class Generation(SetSweep):
         return Run(self.options.run, methods=("gan", "vae"))
 
     @cached_property
-    def model(self) -> Synthesiser:
-        return model_of(self.run, Synthesiser).to(pick_device(exact=True))
+    def drawer(self) -> ScreenedModel:
+        model = model_of(self.run, Synthesiser)
+        screen = None
+        if self.options.screen:
+            if not (self.run.path / SCREEN).exists():
+                raise UserError(
+                    f"{self.run.path} has no {SCREEN}, so near-copies of patients cannot be found.\n"
+                    "Generate where the whole run is, or pass --no-screen and treat the set as "
+                    "patient data."
+                )
+            screen = Screen.load(self.run.path / SCREEN)
+        return ScreenedModel(model, screen, self.options.seed, class_cycle(self._weights(model)))
+
+    @cached_property
+    def _checked_drawer(self) -> ScreenedModel:
+        self.drawer.model.to(pick_device(exact=True))
+        self.drawer.check()
+        return self.drawer
+
+    def _weights(self, model: Synthesiser) -> dict[int, float]:
+        mix = self.options.mix
+        if not mix:
+            return dict(enumerate(model.counts or [1]))
+        if not model.condition:
+            raise UserError(
+                f"--mix needs classes, and {self.run.path} was trained without any.\nTrain with --condition, such as --condition dr_grade."
+            )
+        if mix == "equal":
+            return dict.fromkeys(range(len(model.classes)), 1)
+        names = {class_name(model.condition, c).lower(): at for at, c in enumerate(model.classes)}
+        places = {str(label).lower(): at for at, label in enumerate(model.classes)} | names
+        for name in mix.keys() - places.keys():
+            raise UserError(
+                f"--mix: the model learnt no {model.condition} {name}. {suggest(name, names)}"
+            )
+        weights = {places[name]: weight for name, weight in mix.items()}
+        if len(weights) < len(mix) or not any(weights.values()):
+            raise UserError("--mix: give each class once, and at least one a weight above 0.")
+        return weights
 
     def upstream(self) -> Sequence[Path]:
         return [self.options.run]
@@ -62,29 +105,42 @@ class Generation(SetSweep):
         return math.ceil(self.options.count / self.options.shard_size)
 
     def plan(self) -> list[str]:
-        return [f"Drawing {self.options.count:,} images from {self.options.run}."]
+        screen = self.drawer.screen
+        drawing = f"Drawing {self.options.count:,} images from {self.options.run}."
+        return [drawing, *self.run.manifest["warnings"], *([screen.describe()] if screen else [])]
 
     def make(self, index: int, path: Path) -> None:
-        options, model = self.options, self.model
+        options, drawer = self.options, self._checked_drawer
+        model = drawer.model
         numbers = range(options.count)[index * options.shard_size :][: options.shard_size]
-        batch_size = max(1, _BATCH_PIXELS[model.device.type] // model.size**2)
+        batch_size = min(max(1, _BATCH_PIXELS[model.device.type] // model.size**2), _LARGEST_BATCH)
         with write_shard(path, model.size, gzip=True) as shard:
             for start in range(0, len(numbers), batch_size):
                 batch = numbers[start : start + batch_size]
-                images = model.sample(batch, options.seed)
-                for number, image, mask in zip(batch, images, lit_area(images), strict=True):
-                    shard.add(image, mask, self._row(number))
+                for number, image, mask, redraws in zip(batch, *drawer.draw(batch), strict=True):
+                    shard.add(image, mask, {**self._row(number), "redraws": redraws})
 
     def _row(self, number: int) -> dict[str, Any]:
         # Model and seed are in the id so that two synthetic sets never seem to share a patient.
         name = f"synthetic-{self.run.identity[:8]}-{self.options.seed}-{number:08}"
-        return {
-            "id": name,
-            "patient": name,
-            "split": split_of(name),
-            "quality": UNKNOWN,
-            "dr_grade": UNKNOWN,
-        }
+        row = {"id": name, "patient": name, "split": split_of(name)}
+        model, (label,) = self.drawer.model, self.drawer.labels([number])
+        drawn = {model.condition: model.classes[label]} if model.condition else {}
+        return {**row, "quality": UNKNOWN, "dr_grade": UNKNOWN, **drawn}
 
     def finish(self) -> None:
-        finish_set(self.out, self.parts(), self.recipe(), synthetic=True)
+        redrawn = 0
+        for shard in self.parts():
+            with open_shard(shard) as file:
+                redrawn += int(np.count_nonzero(file["redraws"]))
+        note = "Not screened: these images may be near-copies of patients' photographs."
+        if self.options.screen:
+            note = f"Images redrawn for being near-copies of a training image: {redrawn:,}."
+        origin = {
+            "run": os.path.relpath(self.run.path.resolve(), self.out.resolve()),
+            "model": self.run.identity,
+            "condition": self.drawer.model.condition,
+            "screened": self.options.screen,
+            "redrawn": redrawn,
+        }
+        finish_set(self.out, self.parts(), self.recipe(), synthetic=origin, notes=[note])

@@ -51,7 +51,6 @@ class GradeSweep(TableSweep):
 
     command = "grade"
     manifest = "grading.json"
-    uses_torch = True
 
     @cached_property
     def source(self) -> ImageSet:
@@ -79,7 +78,11 @@ class GradeSweep(TableSweep):
         check_size(self.run, self.source)
         return {"model": self.run.identity, "data": self.source.identity}
 
-    def measure(self, table: pd.DataFrame) -> pd.DataFrame:
+    def sources(self) -> list[ImageSet]:
+        return [self.source]
+
+    def measure(self, source: int, shard: int) -> pd.DataFrame:
+        table = self.source.shard_table(shard)
         batches = (table.index[start : start + _BATCH] for start in range(0, len(table), _BATCH))
         odds = np.concatenate(
             [self.model.probabilities([self.source.image(at) for at in batch]) for batch in batches]
@@ -92,7 +95,8 @@ class GradeSweep(TableSweep):
             }
         )
 
-    def conclude(self, rows: pd.DataFrame) -> dict[str, Any]:
+    def conclude(self) -> dict[str, Any]:
+        rows = pd.concat(self.measured(), ignore_index=True)
         table, target = self.source.table.reset_index(drop=True), self.model.target
         write_csv(self.out / GRADES, rows)
         counts = {

@@ -1,8 +1,9 @@
-"""What the sweeps that turn a set into a table and a report have in common."""
+"""What the sweeps that turn sets into a table and a report have in common."""
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,46 +14,51 @@ from hpc_retina.store.atomic import read_json, write_json
 from hpc_retina.store.formats import FORMAT, check_format
 from hpc_retina.store.sets import ImageSet
 
-REPORT, METRICS = "report.html", "metrics.json"
+REPORT, METRICS, TABLE = "report.html", "metrics.json", "images.csv"
 
 
 class TableSweep(Sweep):
-    """Each part holds the rows for one shard of `source`."""
+    """Each part holds the rows for one shard of one of `sources`."""
 
-    manifest: ClassVar[str]
+    manifest: ClassVar[str] = METRICS
     """The file that is written last."""
-
-    @property
-    @abstractmethod
-    def source(self) -> ImageSet:
-        """The input; implement it as a `cached_property`."""
+    uses_torch = True
 
     @abstractmethod
-    def measure(self, table: pd.DataFrame) -> pd.DataFrame:
-        """The rows for one shard's `table`, which is indexed by position in the set."""
+    def sources(self) -> Sequence[ImageSet]: ...
 
     @abstractmethod
-    def conclude(self, rows: pd.DataFrame) -> dict[str, Any]:
+    def measure(self, source: int, shard: int) -> pd.DataFrame: ...
+
+    @abstractmethod
+    def conclude(self) -> dict[str, Any]:
         """Write the table and the report. Returns the manifest's facts, `summary` among them."""
 
+    @cached_property
+    def _shards(self) -> list[tuple[int, int]]:
+        return [(n, shard) for n, one in enumerate(self.sources()) for shard in one.shard_counts]
+
     def parts(self) -> Sequence[Path]:
-        return [self.out / "parts" / f"{shard:05}.json" for shard in self.source.shard_counts]
+        return [self.out / "parts" / f"{source}-{shard:05}.json" for source, shard in self._shards]
 
     def plan(self) -> list[str]:
-        return [self.source.describe()]
+        return [source.describe() for source in self.sources()]
 
     def make(self, index: int, path: Path) -> None:
-        rows = self.measure(self.source.shard_table(int(path.stem)))
+        rows = self.measure(*self._shards[index])
         cells = rows.astype(object).where(rows.notna(), None)
-        write_json(path, {"format": FORMAT, "rows": cells.to_dict("records")})
+        write_json(path, {"format": FORMAT, "columns": cells.to_dict("list")}, indent=None)
 
-    def finish(self) -> None:
-        records = []
+    def measured(self) -> Iterator[pd.DataFrame]:
+        """The parts that have rows, one at a time."""
         for part in self.parts():
             content = read_json(part)
             check_format(part, content.get("format"))
-            records += content["rows"]
-        facts = self.conclude(pd.DataFrame(records))
+            if len(rows := pd.DataFrame(content["columns"])):
+                yield rows
+
+    def finish(self) -> None:
+        facts = self.conclude()
         files = sorted(file.name for file in self.out.glob("[!.]*.*") if file.name != self.manifest)
         manifest = {"format": FORMAT, **facts, "files": files, "recipe": self.recipe()}
         write_json(self.out / self.manifest, manifest)

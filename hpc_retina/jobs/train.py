@@ -112,16 +112,22 @@ class Training(Gang):
         (data, notes), counters = self._chosen, last_counters(self.out)
         seen = pd.concat([data.train.table, data.val.table])
         runs.write_seen(self.out, seen["patient"], seen.get("fingerprint", ()))
+        method, validation = (
+            METHODS[self.method],
+            runs.validation_at(self.out, counters.kept_images),
+        )
         facts: Mapping[str, Any] = {
             "method": self.method,
             "size": data.size,
             "images_seen": counters.images_seen,
             "model_images": counters.kept_images,
-            "notes": notes,
+            "validation": validation,
+            "warnings": method.warnings(validation),
+            "notes": notes + method.conclude(self.out, data),
             "versions": {name: version(name) for name in ("hpc-retina", "torch", "numpy")},
             "recipe": self.recipe(),
         }
-        write_training_report(self.out, facts, METHODS[self.method].caption)
+        write_training_report(self.out, facts, method.caption)
         runs.finish_run(self.out, facts)
 
     def summary(self) -> list[str]:
@@ -129,5 +135,6 @@ class Training(Gang):
         return [
             f"{self.out}: {self.method} trained for {run['images_seen']:,} images; "
             f"the model kept is the one at {run['model_images']:,}.",
+            *run["warnings"],
             f"Report: {self.out / runs.REPORT}",
         ]

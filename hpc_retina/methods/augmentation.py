@@ -27,3 +27,23 @@ def crop_and_rotate(planes: Tensor, step: Step) -> Tensor:
     matrices = torch.stack([cos, -sin, x, sin, cos, y], dim=1).view(-1, 2, 3)
     grid = F.affine_grid(matrices, list(planes.shape), align_corners=False)
     return F.grid_sample(planes, grid, align_corners=False)
+
+
+def disturb(planes: Tensor, strength: float, step: Step) -> Tensor:
+    """Differentiable augmentation (Zhao et al. 2020) of planes whose first three are colour.
+
+    Brightness, saturation, a shift of up to an eighth and a cut-out, all scaled by `strength`.
+    """
+    if not strength:
+        return planes
+    side = planes.shape[-1]
+    colour, rest = planes[:, :3], planes[:, 3:]
+    grey = colour.mean(1, True)
+    colour = grey + (colour - grey) * (1 + strength * (step.uniform(1, 1, 1) - 0.5))
+    colour = colour + strength * (step.uniform(1, 1, 1) - 0.5) * rest[:, -1:]
+    axis = torch.arange(side, device=planes.device)
+    shifts = ((2 * step.uniform(2, 1, 1) - 1) * strength * side / 8).round()
+    down, across = (axis[:, None] == axis + shifts).float().chunk(2, dim=1)
+    planes = down @ torch.cat([colour, rest], dim=1) @ across
+    rows, columns = ((axis - side * step.uniform(2, 1)).abs() < strength * side / 5).unbind(1)
+    return planes * ~(rows[:, None, :, None] & columns[:, None, None, :])

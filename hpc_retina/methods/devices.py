@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def pick_device(*, exact: bool = False) -> torch.device:
@@ -16,6 +16,13 @@ def pick_device(*, exact: bool = False) -> torch.device:
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_tf32 = False
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def channels_last(network: nn.Module) -> None:
+    """Lay the weights out as the convolutions want them, which spares a copy in every call."""
+    for weight in network.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
 
 def to_unit(images: np.ndarray | Tensor, device: torch.device | None = None) -> Tensor:

@@ -80,6 +80,8 @@ def _order(seed: int, stream: int, count: int, epoch: int) -> np.ndarray:
 class Step:
     """One step's randomness and updates. With these alone, any number of workers acts as one."""
 
+    number: int
+    """Counted from 0."""
     progress: float
     """From 0 to 1 over the length that the run had at its first start, and 1 after that."""
     batch_size: int
@@ -147,9 +149,9 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     def make_optimizers(self) -> dict[str, Optimizer]:
         """A schedule sets their rates in `step`, from `Step.progress`."""
 
+    @abstractmethod
     def batch(self, draw: Draw) -> dict[str, np.ndarray]:
         """Read one step's arrays. Runs ahead of `step`, in another thread."""
-        return {"images": self.data.train.images(draw.rows(len(self.data.train)))}
 
     @abstractmethod
     def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
@@ -165,6 +167,16 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     def score(self, measures: Mapping[str, float]) -> float | None:
         """The model with the lowest score is kept; with None, the last one."""
         return None
+
+    @classmethod
+    def warnings(cls, measures: Mapping[str, float]) -> list[str]:
+        """What a user must hear about these validation measures."""
+        return []
+
+    @classmethod
+    def conclude(cls, run: Path, data: TrainingData) -> list[str]:
+        """Add the method's own files to a trained run, and say what they are."""
+        return []
 
     @abstractmethod
     def samples(self, model: ModelT) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import Any
 
 from hpc_retina.errors import UserError
 from hpc_retina.methods.enhancer.method import OptimalTransport
-from hpc_retina.methods.gan import Gan
 from hpc_retina.methods.grader.method import Grading
 from hpc_retina.methods.protocol import Method, Model, ModelT
-from hpc_retina.methods.vae import Vae
+from hpc_retina.methods.synthesis.gan import Gan
+from hpc_retina.methods.synthesis.vae import Vae
 from hpc_retina.store.runs import MODEL, Run
 from hpc_retina.store.tensors import read_tensors, write_tensors
 

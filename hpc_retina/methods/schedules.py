@@ -13,6 +13,11 @@ def cosine(progress: float) -> float:
     return rise * (_FLOOR + (1 - _FLOOR) * (1 + math.cos(math.pi * progress)) / 2)
 
 
+def plateau(progress: float) -> float:
+    """Level for two thirds of the run, then a straight fall to a fifth."""
+    return min(1.0, 0.2 + 2.4 * (1 - progress))
+
+
 def step_down(progress: float) -> float:
     return 1.0 if progress < 0.5 else 0.1
 

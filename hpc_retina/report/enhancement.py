@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hpc_retina.quality.enhancement import GOOD, REJECT, VERSIONS, lesion_kinds
+from hpc_retina.report.enhancement_verdicts import digits, enhancement_verdicts
 from hpc_retina.report.page import figure_uri, picture_uri, write_page
-from hpc_retina.report.verdicts import digits, verdicts
 from hpc_retina.report.wording import title
 from hpc_retina.store.pictures import resize
 
@@ -52,7 +52,7 @@ def write_enhancement_report(
         "enhancement.html",
         title=f"Enhancement: {path.parent.name}",
         notes=notes,
-        verdicts=verdicts(measures),
+        verdicts=enhancement_verdicts(measures),
         measures=measures,
         digits=digits,
         missing=[

@@ -22,7 +22,6 @@ def write_training_report(run: Path, facts: Mapping[str, Any], caption: str) -> 
     kept = facts["model_images"]
     others = [images for images in grids if images != kept]
     others = others[:: math.ceil(len(others) / _EARLIER_GRIDS) or 1]
-    validation = metrics[metrics.index == kept].filter(regex="^val_").max().dropna()
     write_page(
         run / REPORT,
         "training.html",
@@ -31,7 +30,6 @@ def write_training_report(run: Path, facts: Mapping[str, Any], caption: str) -> 
         caption=caption,
         kept_grid=png_uri(grids[kept].read_bytes()) if kept in grids else None,
         other_grids={images: png_uri(grids[images].read_bytes()) for images in others},
-        validation={str(name).removeprefix("val_"): value for name, value in validation.items()},
         curves=figure_uri(_curves(metrics, kept)),
     )
 

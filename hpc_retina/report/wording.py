@@ -8,6 +8,8 @@ _WORDS = {
     "ssim": "SSIM",
     "clahe": "CLAHE",
     "dr": "DR",
+    "kid": "KID",
+    "frechet": "Fréchet",
     "db": "(dB)",
 }
 

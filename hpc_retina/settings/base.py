@@ -37,6 +37,13 @@ class Settings(BaseModel):
     )
 
     @classmethod
+    def about(cls, name: str) -> str:
+        """A setting's help. One that is declared again, for a new default, keeps its parent's."""
+        owners = (owner for owner in cls.__mro__ if issubclass(owner, Settings))
+        fields = (owner.model_fields[name] for owner in owners if name in owner.model_fields)
+        return next(field.description for field in fields if field.description)
+
+    @classmethod
     def check(cls, values: Mapping[str, Any], origin: str | Path | None = None) -> Self:
         """Validate `values`, which come from the file `origin` or else from flags."""
         try:

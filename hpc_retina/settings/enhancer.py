@@ -42,17 +42,19 @@ class EnhancerConfig(MethodConfig):
 
     transport_cost: Literal["ms-ssim", "l1", "l2"] = "ms-ssim"
     """How the distance from the input photograph is measured."""
-    transport_weight: NonNegativeFloat = 20
+    transport_weight: NonNegativeFloat = 40
     """Lambda: the price of departing from the input photograph."""
     penalty_weight: NonNegativeFloat = 10
     """Weight of the critic's gradient penalty."""
+    colour_weight: NonNegativeFloat = 200
+    """The price of changing a poor photograph's mean colour."""
     identity_weight: NonNegativeFloat = 300
     """The price of changing a good photograph."""
-    paired_weight: NonNegativeFloat = 300
+    paired_weight: NonNegativeFloat = 1500
     """Weight of restoring good photographs that were spoilt on the fly."""
-    detail_weight: NonNegativeFloat = 4
+    detail_weight: NonNegativeFloat = 10
     """Within those two terms, the weight of errors in fine detail beside errors in light."""
-    standard_share: Annotated[float, Field(ge=0, le=1)] = 0.375
+    standard_share: Annotated[float, Field(ge=0, le=1)] = 0.25
     """The share of spoilt photographs that use the published degradation; the rest are random."""
 
     optimizer: Literal["adam", "rmsprop"] = "adam"
@@ -78,6 +80,7 @@ class EnhancerConfig(MethodConfig):
             "depth": 2,
             "critic_widths": [64, 128, 128, 256, 256, 512, 512],
             "transport_weight": 40,
+            "colour_weight": 0,
             "identity_weight": 0,
             "paired_weight": 0,
             "optimizer": "rmsprop",

@@ -1,29 +1,69 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from hpc_retina.settings.method import MethodConfig
+from hpc_retina.settings.synthesis import SynthesisConfig
 
 
-class GanConfig(MethodConfig):
+class GanConfig(SynthesisConfig):
     """A generative adversarial network that draws synthetic photographs."""
 
-    images: PositiveInt = 2_560_000
-    latent_size: PositiveInt = 100
-    """Dimensions of the generator's input noise."""
-    latent_std: PositiveFloat = 0.5
-    """Standard deviation of that noise."""
-    width: PositiveInt = 32
-    """Channels at the finest resolution; they double at each coarser one, up to 16 times."""
-    generator_rate: PositiveFloat = 1e-3
-    """Learning rate of the generator's Adam."""
-    discriminator_rate: PositiveFloat = 1e-3
-    """Learning rate of the discriminator's SGD."""
+    images: PositiveInt = 4_000_000
+    average_images: NonNegativeFloat = 20_000
+
+    discriminator_width: PositiveInt = 64
+    """The discriminator's channels at its finest level."""
+    discriminator_depth: NonNegativeInt = 1
+    """Its residual blocks at each level."""
+    loss: Literal["relativistic", "logistic", "hinge"] = "relativistic"
+    """The adversarial loss."""
+    penalty_weight: NonNegativeFloat = 1
+    """Gamma, the weight of the gradient penalties on real and on fake images."""
+    penalty_interval: PositiveInt = 4
+    """The penalty is applied every this many steps, at as many times its weight."""
+    augment: Annotated[float, Field(ge=0, le=2)] = 1
+    """Strength of the differentiable augmentation of all that the discriminator sees."""
+    generator_rate: PositiveFloat = 2e-4
+    """The generator's highest learning rate."""
+    discriminator_rate: PositiveFloat = 2e-4
+    """The discriminator's highest learning rate."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Adam's first beta, for both."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "default": {"average_images": 10_000},
-        "kaplan": {"size": 64},
-        "cpu": {"size": 64, "width": 16, "images": 100_000, "average_images": 2_000},
-        "smoke": {"width": 4, "images": 256, "batch_size": 8, "validations": 2},
+        "default": {},
+        "kaplan": {
+            "architecture": "kaplan",
+            "size": 64,
+            "images": 2_560_000,
+            "average_images": 0,
+            "latent_size": 100,
+            "width": 32,
+            "generator_rate": 1e-3,
+            "discriminator_rate": 1e-3,
+        },
+        "cpu": {
+            "size": 64,
+            "images": 200_000,
+            "batch_size": 16,
+            "average_images": 3_000,
+            "validations": 10,
+            "width": 32,
+            "depth": 0,
+            "discriminator_width": 24,
+            "discriminator_depth": 0,
+            "generator_rate": 6e-4,
+            "discriminator_rate": 6e-4,
+        },
+        "smoke": {
+            "images": 256,
+            "batch_size": 8,
+            "average_images": 0,
+            "validations": 2,
+            "width": 4,
+            "depth": 0,
+            "discriminator_width": 4,
+            "discriminator_depth": 0,
+        },
     }

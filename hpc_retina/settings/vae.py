@@ -1,26 +1,50 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from hpc_retina.settings.method import MethodConfig
+from hpc_retina.settings.synthesis import SynthesisConfig
 
 
-class VaeConfig(MethodConfig):
+class VaeConfig(SynthesisConfig):
     """A variational autoencoder that draws synthetic photographs."""
 
-    images: PositiveInt = 7_000_000
-    batch_size: PositiveInt = 100
-    latent_size: PositiveInt = 2
-    """Dimensions of the latent code."""
-    width: PositiveInt = 512
-    """Units in the hidden layer of the encoder and of the decoder."""
-    rate: PositiveFloat = 1e-3
-    """Learning rate of RMSprop."""
+    images: PositiveInt = 2_000_000
+    average_images: NonNegativeFloat = 10_000
+
+    kl_weight: PositiveFloat = 4
+    """Beta. Above 1, codes keep closer to the prior, at some cost in sharpness."""
+    rate: PositiveFloat = 4e-4
+    """The highest learning rate."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "default": {"size": 64, "latent_size": 32, "average_images": 10_000},
-        "kaplan": {"size": 64},
-        "cpu": {"size": 64, "latent_size": 32, "images": 300_000, "average_images": 5_000},
-        "smoke": {"width": 16, "images": 256, "batch_size": 8, "validations": 2},
+        "default": {},
+        "kaplan": {
+            "architecture": "kaplan",
+            "size": 64,
+            "images": 7_000_000,
+            "batch_size": 100,
+            "average_images": 0,
+            "latent_size": 2,
+            "width": 512,
+            "kl_weight": 1,
+            "rate": 1e-3,
+        },
+        "cpu": {
+            "size": 64,
+            "images": 80_000,
+            "average_images": 2_000,
+            "validations": 8,
+            "width": 24,
+            "depth": 0,
+            "rate": 1.5e-3,
+        },
+        "smoke": {
+            "images": 256,
+            "batch_size": 8,
+            "average_images": 0,
+            "validations": 2,
+            "width": 4,
+            "depth": 0,
+        },
     }

@@ -36,8 +36,8 @@ def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
-    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n", exclusive=exclusive)
+def write_json(path: Path, value: Any, *, exclusive: bool = False, indent: int | None = 1) -> None:
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n", exclusive=exclusive)
 
 
 def read_json(path: Path) -> Any:

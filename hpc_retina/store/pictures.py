@@ -26,13 +26,17 @@ def captioned(image: np.ndarray, text: str, size: int = 128) -> np.ndarray:
     return np.array(picture)
 
 
-def write_grid(path: Path, images: Sequence[np.ndarray] | np.ndarray, columns: int = 8) -> None:
-    """Save equal uint8 (H, W, 3) images as one PNG, row by row."""
+def grid_of(images: Sequence[np.ndarray] | np.ndarray, columns: int = 8) -> np.ndarray:
+    """Equal uint8 (H, W, 3) images as one, row by row."""
     columns = min(columns, len(images))
     side = len(images[0]) + 2
     sheet = Image.new("RGB", (columns * side, math.ceil(len(images) / columns) * side), "#404040")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         sheet.paste(Image.fromarray(image), (column * side + 1, row * side + 1))
+    return np.array(sheet)
+
+
+def write_grid(path: Path, images: Sequence[np.ndarray] | np.ndarray) -> None:
     with atomic_write(path) as scratch:
-        sheet.save(scratch, "PNG")
+        Image.fromarray(grid_of(images)).save(scratch, "PNG")

@@ -9,6 +9,10 @@ from hpc_retina.errors import UserError
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
+class Unreachable(UserError):
+    pass
+
+
 def fetch(name_or_folder: str) -> Path:
     """A folder with the model's files. A model that is in the cache causes no contact."""
     folder = Path(name_or_folder).expanduser().absolute()
@@ -31,7 +35,7 @@ def fetch(name_or_folder: str) -> Path:
         hf_hub_download(name_or_folder, CONFIG)
         return Path(hf_hub_download(name_or_folder, WEIGHTS)).parent
     except Exception as error:  # the client's errors have no common base
-        raise UserError(
+        raise Unreachable(
             f"{name_or_folder} could not be downloaded ({type(error).__name__}).\n"
             f"Check the name, or fetch its {CONFIG} and {WEIGHTS} on another machine and pass "
             "their folder as --backbone."

@@ -18,7 +18,9 @@ METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 SAMPLES = "samples"
 REPORT = "report.html"
-SEEN = "patient_data/seen.json"
+PATIENT_DATA = "patient_data"
+SEEN = f"{PATIENT_DATA}/seen.json"
+SCREEN = f"{PATIENT_DATA}/screen.safetensors"
 
 
 class Run:
@@ -94,6 +96,12 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     if not (path / METRICS).exists():
         return []
     return _records((path / METRICS).read_bytes().splitlines())
+
+
+def validation_at(path: Path, images_seen: int) -> dict[str, float]:
+    records = (record for record in read_metrics(path) if record["images_seen"] == images_seen)
+    values = {name: value for record in records for name, value in record.items()}
+    return {name.removeprefix("val_"): values[name] for name in values if name.startswith("val_")}
 
 
 def images_seen(path: Path) -> int:

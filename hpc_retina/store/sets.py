@@ -45,11 +45,14 @@ class ImageSet:
         """Depends on what the whole set holds, not on where it lies."""
         return digest([shard["sha256"] for shard in self.manifest["shards"]])
 
+    def shard_start(self, shard: int) -> int:
+        return int(self._starts[shard])
+
     def shard_table(self, shard: int) -> pd.DataFrame:
         """The matching rows of one shard, indexed by their position in the whole set."""
         with open_shard(self.shards[shard]) as file:
             table = read_columns(file)
-        table.index += int(self._starts[shard])
+        table.index += self.shard_start(shard)
         return table[matches(table, self.where)] if len(table) else table
 
     @cached_property
@@ -97,7 +100,7 @@ class ImageSet:
         if len(self._files) > _OPEN_SHARDS:
             self._files.popitem(last=False)
         try:
-            return stacks[name][position - int(self._starts[shard])]
+            return stacks[name][position - self.shard_start(shard)]
         except OSError as error:
             raise damaged(self.shards[shard], error) from None
 
@@ -142,13 +145,13 @@ def finish_set(
     shards: Sequence[Path],
     recipe: Mapping[str, Any],
     *,
-    synthetic: bool = False,
+    synthetic: Mapping[str, Any] | None = None,
     notes: Sequence[str] = (),
     skipped: Sequence[Sequence[str]] = (),
 ) -> None:
     """Write `skipped.csv`, `preview.png` and, last, `set.json`.
 
-    `notes` are sentences for the set's summary; `skipped` adds (source, reason) rows to those
+    `synthetic` says how a generated set was drawn; `notes` are sentences for the set's summary; `skipped` adds (source, reason) rows to those
     that the shards hold.
     """
     counts, skips = [], list(skipped)

@@ -1,7 +1,7 @@
 """A set's columns as a table: filtering them, and writing them for a spreadsheet."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -67,13 +67,16 @@ def describe_where(where: Mapping[str, Sequence[str]]) -> str:
     return " ".join(f"{column}={','.join(values)}" for column, values in where.items())
 
 
-def write_csv(path: Path, table: pd.DataFrame) -> None:
-    """Text that a spreadsheet would run as a formula is written after an apostrophe."""
+def write_csv(path: Path, rows: pd.DataFrame | Iterable[pd.DataFrame]) -> None:
+    """One table, or its pieces. What a spreadsheet would run as a formula gets an apostrophe."""
 
     def inert(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA_START.match(cell) else cell
 
-    text = table.select_dtypes(exclude=["number", "bool"])
-    safe = table.assign(**{name: text[name].map(inert) for name in text.columns})
     with atomic_write(path) as scratch:
-        safe.rename(columns=inert).to_csv(scratch, index=False, errors="backslashreplace")
+        for number, table in enumerate([rows] if isinstance(rows, pd.DataFrame) else rows):
+            text = table.select_dtypes(exclude=["number", "bool"])
+            safe = table.assign(**{name: text[name].map(inert) for name in text.columns})
+            safe.rename(columns=inert).to_csv(
+                scratch, mode="a", header=not number, index=False, errors="backslashreplace"
+            )

@@ -103,6 +103,7 @@ class Loop:
         self.noise.manual_seed(shared)
         torch.manual_seed(own)  # for layers that draw by themselves, such as dropout
         step = Step(
+            number=self.images_seen // size,
             progress=min(1.0, self.images_seen / self.state.counters.schedule_images),
             batch_size=size,
             share=team.share(size),
@@ -147,6 +148,8 @@ class Loop:
             measures = method.validate(model)
             journal.log(self.images_seen, {f"val_{name}": v for name, v in measures.items()})
             score = method.score(measures)
+            for warning in method.warnings(measures):
+                say(f"At {self.images_seen:,} images: {warning}")
         self.state.offer(score if score is not None and math.isfinite(score) else None)
         journal.show(self.images_seen, method.samples(model))
         method.train()

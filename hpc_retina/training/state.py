@@ -77,9 +77,12 @@ class State:
             tensor.copy_(tensors[name])
         for name, optimizer in self.method.optimizers.items():
             prefix = f"optimizer.{name}."
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
             slots: dict[int, dict[str, Tensor]] = {}
             for key, tensor in tensors.items():
                 if key.startswith(prefix):
                     index, slot = key.removeprefix(prefix).split(".", 1)
+                    if tensor.ndim:  # a fused optimiser assumes the parameter's memory layout
+                        tensor = torch.empty_like(parameters[int(index)]).copy_(tensor)
                     slots.setdefault(int(index), {})[slot] = tensor
             optimizer.load_state_dict({**optimizer.state_dict(), "state": slots})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from hpc_retina.fundus.degradation import field_mean
 from hpc_retina.quality.fidelity import ms_ssim
 
 TRANSPORT_COSTS: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -21,6 +22,11 @@ def gradient_penalty(
     between = torch.lerp(fake, real, mix).requires_grad_()
     (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
     return (torch.linalg.vector_norm(slope, dim=(1, 2, 3)) - 1).square()
+
+
+def colour_shift(enhanced: Tensor, poor: Tensor, mask: Tensor) -> Tensor:
+    """The change in mean colour, which MS-SSIM hardly sees and a critic would make all alike."""
+    return field_mean(enhanced - poor, mask).abs().mean((1, 2, 3))
 
 
 def restoration_error(images: Tensor, originals: Tensor, detail_weight: float) -> Tensor:

@@ -12,7 +12,12 @@ from torch.optim import Optimizer
 from hpc_retina.fundus.degradation import KINDS
 from hpc_retina.methods.augmentation import crop_and_rotate, flip
 from hpc_retina.methods.devices import to_pictures, to_unit
-from hpc_retina.methods.enhancer.losses import TRANSPORT_COSTS, gradient_penalty, restoration_error
+from hpc_retina.methods.enhancer.losses import (
+    TRANSPORT_COSTS,
+    colour_shift,
+    gradient_penalty,
+    restoration_error,
+)
 from hpc_retina.methods.enhancer.networks import (
     Critic,
     Enhancer,
@@ -91,6 +96,9 @@ class OptimalTransport(Method[EnhancerConfig, Enhancer]):
 
         terms = {"transport": TRANSPORT_COSTS[config.transport_cost](enhanced, poor).mean()}
         loss = config.transport_weight * terms["transport"] - self.critic(enhanced).mean()
+        if config.colour_weight:
+            terms["colour"] = colour_shift(enhanced, poor, poor_mask).mean()
+            loss = loss + config.colour_weight * terms["colour"]
         if config.identity_weight:
             terms["identity"] = self._error(good, good_mask, good)
             loss = loss + config.identity_weight * terms["identity"]

@@ -14,8 +14,9 @@ from torch.nn import functional as F
 
 from hpc_retina.fundus.degradation import field_mean
 from hpc_retina.methods.attention import ChannelAttention
-from hpc_retina.methods.filters import shrink, smooth, stretch
+from hpc_retina.methods.devices import channels_last
 from hpc_retina.methods.protocol import Model
+from hpc_retina.quality.filters import shrink, smooth, stretch
 
 MOST_GAIN = 8.0
 """Detail is never amplified further: beyond this there is only sensor and JPEG noise to find."""
@@ -62,6 +63,7 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(nn.Conv2d(a, b, 1, bias=False) for a, b in pairwise(widths))
         self.up = nn.ModuleList(nn.Conv2d(b, a, 1, bias=False) for a, b in pairwise(widths))
         self.head = nn.Conv2d(widths[0], outputs, 1, bias=False)
+        channels_last(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         stem = self.stem(inputs.contiguous(memory_format=torch.channels_last))
@@ -191,6 +193,7 @@ class Critic(nn.Module):
         features = widths[-1] * (size >> len(widths)) ** 2
         dense = [nn.Flatten(), nn.Linear(features, 64), nn.LeakyReLU(0.2), nn.Linear(64, 1)]
         self.layers = nn.Sequential(*layers, *dense)
+        channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         scores: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last))

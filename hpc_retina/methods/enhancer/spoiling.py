@@ -11,8 +11,10 @@ from torch.nn import functional as F
 
 from hpc_retina.fundus.degradation import KINDS, distance_from, enlarge, field_mean, gaussian_blur
 from hpc_retina.methods.protocol import Step
+from hpc_retina.quality.detail import field_smooth
+from hpc_retina.quality.filters import shrink
 
-_GRID = 32
+_GRID = 16
 
 
 def spoil(images: Tensor, mask: Tensor, standard_share: float, step: Step) -> Tensor:
@@ -27,7 +29,7 @@ def spoil(images: Tensor, mask: Tensor, standard_share: float, step: Step) -> Te
 
 
 def _random_faults(images: Tensor, mask: Tensor, step: Step) -> Tensor:
-    """Defocus, uneven light, a dark patch, a veil, flare at the rim and noise, each by chance."""
+    """Defocus, uneven light, a dark patch, a veil, stray light, flare and noise, by chance."""
 
     def uniform(low: float, high: float, channels: int = 1) -> Tensor:
         return low + (high - low) * step.uniform(channels, 1, 1)
@@ -50,6 +52,10 @@ def _random_faults(images: Tensor, mask: Tensor, step: Step) -> Tensor:
     # A veil has mostly the eye's own colour. Were it any colour, the model would learn to trust
     # none, and would paint every eye the average one.
     colour = field_mean(images, mask) * light.mean((2, 3), True)
+    # Nor does a veil flatten all scales alike: it may leave much of the coarse shading.
+    coverage = shrink(mask, _GRID)
+    shading = field_smooth(shrink(images, _GRID) / coverage.clamp_min(0.1), coverage, 1.0)
+    colour = torch.lerp(colour, shading * light, uniform(0, 1.5).clamp_max(1))
     level = colour.mean(1, True)
     foreign = level * uniform(1, 2) * uniform(0.85, 1.15, 3)
     tint = torch.lerp(colour, foreign, uniform(0, 1) * chance(0.4)) * (field(4) * 0.1).exp()
@@ -57,7 +63,8 @@ def _random_faults(images: Tensor, mask: Tensor, step: Step) -> Tensor:
     rim = torch.sigmoid((distance(0.18) - uniform(0.38, 0.58)) / uniform(0.025, 0.08))
     flare = (rim * uniform(0.1, 0.8) * chance(0.3) * uniform(0.75, 1.1, 3)).clamp_max(0.85)
     gain = light * (1 - veil) * (1 - flare / 2)
-    offset = veil * tint + flare * (0.3 + level)
+    stray = uniform(0, 0.1) * chance(0.3) * (1 + field(3) / 2).relu()
+    offset = veil * tint + flare * (0.3 + level) + stray
 
     sigma = 1e-4 + uniform(0.002, 0.009) * chance(0.5)
     spoilt = gaussian_blur(images, sigma, reach=0.025) * enlarge(gain, images)

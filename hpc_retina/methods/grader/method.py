@@ -9,43 +9,22 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from hpc_retina.errors import UserError, suggest
 from hpc_retina.methods.augmentation import crop_and_rotate, flip
+from hpc_retina.methods.classes import Label, classes_of, describe_classes
 from hpc_retina.methods.devices import to_unit
 from hpc_retina.methods.dinov2 import PATCH, published_shape
-from hpc_retina.methods.grader.networks import Dinov2Grader, Grader, Label, ResNetGrader
+from hpc_retina.methods.grader.networks import Dinov2Grader, Grader, ResNetGrader
 from hpc_retina.methods.protocol import Draw, Method, Step, TrainingData
 from hpc_retina.methods.schedules import cosine, set_rate
 from hpc_retina.quality.agreement import Agreement
 from hpc_retina.settings.grader import GraderConfig
 from hpc_retina.store.pictures import captioned
-from hpc_retina.store.pools import Pool
-from hpc_retina.store.tables import class_name, labelled
+from hpc_retina.store.tables import class_name
 
-MAX_CLASSES = 50
 _VALIDATION_COUNT, _BATCH = 4096, 16
 _STANDARDISING_COUNT = 128
 _BACKBONE_RATE = 0.1
 _SAMPLE_COUNT = 24
-
-
-def _classes(train: Pool, target: str) -> list[Label]:
-    if target not in train.table:
-        raise UserError(f"There is no column {target}. {suggest(target, train.table.columns)}")
-    column = train.table[target]
-    classes = sorted(set(column[labelled(column)].tolist()))
-    if len(classes) < 2:
-        found = f"only {class_name(target, classes[0])}" if classes else "no value"
-        raise UserError(
-            f"The train images have {found} of {target}, and a grader needs two or more.\n"
-            "Ingest with --labels, loosen --where, or choose another --target."
-        )
-    if pd.api.types.is_float_dtype(column) or len(classes) > MAX_CLASSES:
-        raise UserError(
-            f"{target} has {len(classes):,} values, and a grader takes at most {MAX_CLASSES} "
-            "classes, as codes from 0 or as words.\nGroup the values in the label table."
-        )
-    return classes
 
 
 class Grading(Method[GraderConfig, Grader]):
@@ -54,7 +33,7 @@ class Grading(Method[GraderConfig, Grader]):
 
     def __init__(self, config: GraderConfig, data: TrainingData) -> None:
         super().__init__(config, data)
-        classes = _classes(data.train, config.target)
+        classes = classes_of(data.train, config.target, "--target")
         self.pools = {
             name: pool.subset(pool.table[config.target].isin(classes))
             for name, pool in (("train", data.train), ("val", data.val))
@@ -93,11 +72,7 @@ class Grading(Method[GraderConfig, Grader]):
     def check(cls, config: GraderConfig, data: TrainingData) -> list[str]:
         if data.pretrained:
             published_shape(data.pretrained)
-        classes, column = _classes(data.train, config.target), data.train.table[config.target]
-        counts = (f"{(column == c).sum():,} {class_name(config.target, c)}" for c in classes)
-        unknown = (~labelled(column)).sum()
-        rest = f"; {unknown:,} without a label are not used" if unknown else ""
-        return [f"Train images by {config.target}: {', '.join(counts)}{rest}."]
+        return [describe_classes(data.train, config.target, "--target")]
 
     def make_optimizers(self) -> dict[str, Optimizer]:
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}

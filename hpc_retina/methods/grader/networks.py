@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpc_retina.methods.attention import ChannelAttention
+from hpc_retina.methods.classes import Label
 from hpc_retina.methods.devices import to_unit
 from hpc_retina.methods.dinov2 import Dinov2
 from hpc_retina.methods.protocol import Model
 from hpc_retina.store.pictures import resize
-
-Label = int | str
 
 
 class Grader(Model):

@@ -14,7 +14,7 @@ def digits(measure: str) -> int:
     return 1 if measure.endswith(("psnr", "_db")) else 2 if "_contrast_" in measure else 3
 
 
-def verdicts(measures: Mapping[str, Any]) -> list[tuple[Judgement, str]]:
+def enhancement_verdicts(measures: Mapping[str, Any]) -> list[tuple[Judgement, str]]:
     """Harms first."""
     found: list[tuple[Judgement, str]] = []
     for name, measure in measures.items():

@@ -3,11 +3,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 from scipy import ndimage
-from support import encoded, images_of, json_of, table_of, write_files
+from support import altered_set, encoded, images_of, json_of, table_of, write_files
 
 from hpc_retina import UserError, assess, degrade, enhance, grade, ingest, open_set
-from hpc_retina.store.sets import ImageSet, finish_set
-from hpc_retina.store.shards import shard_paths, write_shard
 
 
 @pytest.fixture(scope="module")
@@ -15,15 +13,6 @@ def chain(marked, trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("chain")
     poor = degrade(data=marked, out=folder / "poor")
     return marked, poor, enhance(trained("enhancer"), data=poor, out=folder / "enhanced")
-
-
-def by_another_tool(source, change, out):
-    images, (path,) = ImageSet(source), shard_paths(out, 1)
-    with write_shard(path, images.size) as shard:
-        for at, row in images.table[["id", "patient", "split"]].iloc[::-1].iterrows():
-            shard.add(change(images.image(at)), images.mask(at), row.to_dict())
-    finish_set(out, [path], {"command": "ingest", "settings": {}, "inputs": {}})
-    return out
 
 
 def test_fidelity_is_scored_in_the_field_on_unmet_patients(chain, tmp_path):
@@ -72,7 +61,7 @@ def test_an_enhancer_that_wipes_lesions_is_called_harmful(marked, tmp_path):
     def wipe(image):
         return ndimage.median_filter(image, (7, 7, 1))
 
-    wiped = by_another_tool(marked, wipe, tmp_path / "wiped")
+    wiped = altered_set(marked, wipe, tmp_path / "wiped")
     out = assess(wiped, input=marked, out=tmp_path / "<b>")
     measures = json_of(out / "metrics.json")["measures"]
     assert measures["lesions_contrast_of_input"]["enhanced"]["high"] < 0.7
@@ -83,7 +72,7 @@ def test_an_enhancer_that_wipes_lesions_is_called_harmful(marked, tmp_path):
 
 
 def test_halving_the_light_halves_the_contrast(marked, tmp_path):
-    dim = by_another_tool(marked, lambda image: image // 2, tmp_path / "dim")
+    dim = altered_set(marked, lambda image: image // 2, tmp_path / "dim")
     measures = json_of(assess(dim, input=marked, out=tmp_path / "out") / "metrics.json")["measures"]
     assert measures["lesions_contrast_of_input"]["enhanced"]["value"] == pytest.approx(
         0.5, abs=0.02

@@ -1,0 +1,246 @@
+"""`assess --reference`: whether synthetic sets look real, and whether they copy patients."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hpc_retina.errors import UserError
+from hpc_retina.jobs.contenders import Contender, open_contenders, open_reference
+from hpc_retina.jobs.table_sweep import REPORT, TABLE, TableSweep
+from hpc_retina.methods.features import SIDE, Features, default_cache
+from hpc_retina.quality.comparison import FLOOR, LEAST_SAMPLE, Sample, compare, sample_size
+from hpc_retina.quality.copies import Screen
+from hpc_retina.quality.statistics import channel_statistics
+from hpc_retina.quality.vessels import segment_vessels, tree_measures
+from hpc_retina.report.synthesis import write_closest_pairs, write_synthesis_report
+from hpc_retina.report.synthesis_verdicts import synthesis_verdicts
+from hpc_retina.settings.assess import AssessSettings
+from hpc_retina.store.pictures import resize
+from hpc_retina.store.pools import Pool
+from hpc_retina.store.runs import PATIENT_DATA, SCREEN
+from hpc_retina.store.sets import ImageSet, unknown_patients_notes
+from hpc_retina.store.tables import write_csv
+
+PAIRS = f"{PATIENT_DATA}/closest_pairs.html"
+_PAIR_COUNT, _GRID_COUNT, _BATCH = 16, 24, 64
+_INTERNAL = ["position", "patient", "patient_known", "sampled", "features", "closest"]
+
+
+@dataclass
+class SynthesisAssessment(TableSweep):
+    """The sources are the contenders and then the reference."""
+
+    options: AssessSettings
+    backbone: Path | None
+
+    command = "assess"
+
+    @cached_property
+    def contenders(self) -> list[Contender]:
+        return open_contenders(self.options.sets, self.options.where, self.options.runs)
+
+    @cached_property
+    def _reference(self) -> tuple[ImageSet, pd.Index, list[str]]:
+        assert self.options.reference
+        return open_reference(self.options.reference, self.options.where, self.contenders)
+
+    @cached_property
+    def _features(self) -> Features | None:
+        return self.backbone and Features(self.backbone, self.options.cache or default_cache())
+
+    @cached_property
+    def _screens(self) -> list[Screen | None]:
+        """A set without its run is screened against the reference's train split."""
+        fallback = None
+        if not all(one.run for one in self.contenders):
+            pool = Pool.of([ImageSet(self._reference[0].path)], self._size)
+            train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
+            fallback = Screen.of(train, val) if len(train) else None
+        return [Screen.load(c.run.path / SCREEN) if c.run else fallback for c in self.contenders]
+
+    @property
+    def _size(self) -> int:
+        return min(source.size for source in self.sources())
+
+    def sources(self) -> list[ImageSet]:
+        return [*(one.images for one in self.contenders), self._reference[0]]
+
+    def upstream(self) -> list[Path]:
+        assert self.options.reference
+        return [*self.options.sets, self.options.reference, *self.options.runs]
+
+    def settings(self) -> dict[str, Any]:
+        return {"where": self.options.where, "sample": self.options.sample}
+
+    def inputs(self) -> dict[str, Any]:
+        reference, scored, notes = self._reference
+        for one in self.contenders:
+            if (recipe := one.images.manifest["recipe"])["command"] == "enhance":
+                raise UserError(
+                    f"{one.images.path} is an enhanced set. Give the --data of its "
+                    f"`{recipe['command']}` command as --input."
+                )
+        counts = [sum(one.images.shard_counts.values()) for one in self.contenders]
+        if (
+            not len(scored)
+            or sample_size(reference.table["patient"][scored], *counts) < LEAST_SAMPLE
+        ):
+            raise UserError(
+                f"Too few images: each set needs {LEAST_SAMPLE}, and the reference twice that from "
+                f"several unseen patients; it has {len(scored):,}.\n{notes[-1]}"
+            )
+        return {
+            "sets": [one.images.identity for one in self.contenders],
+            "runs": [one.run and one.run.identity for one in self.contenders],
+            "reference": reference.identity,
+            "backbone": self._features and self._features.identity,
+        }
+
+    def plan(self) -> list[str]:
+        return [*super().plan(), *self._reference[2]]
+
+    def _sampled(self, source: int, shard: int, table: pd.DataFrame) -> np.ndarray:
+        """Which of a shard's rows are among the set's sample, a fixed random one."""
+        if source == len(self.contenders):
+            scored = self._reference[1]
+            total, ranks = len(scored), scored.get_indexer(table.index)
+        else:
+            counts = self.contenders[source].images.shard_counts
+            total, before = sum(counts.values()), sum(n for s, n in counts.items() if s < shard)
+            ranks = before + np.arange(len(table))
+        sample = np.random.default_rng(0).choice(total, min(total, self.options.sample), False)
+        return np.isin(ranks, sample)
+
+    def measure(self, source: int, shard: int) -> pd.DataFrame:
+        images, size, real = self.sources()[source], self._size, source == len(self.contenders)
+        table = images.shard_table(shard)
+        if not len(table := table[table.index.isin(self._reference[1])] if real else table):
+            return pd.DataFrame()
+
+        def read(position: int) -> np.ndarray:
+            return resize(images.image(position), size)
+
+        measures = []
+        for position in table.index:
+            image, fov = read(position), resize(images.mask(position), size)
+            measures.append(
+                channel_statistics(image, fov) | tree_measures(segment_vessels(image, fov), fov)
+            )
+        rows = pd.DataFrame(
+            {
+                "set": FLOOR if real else self.contenders[source].name,
+                "id": table["id"].to_numpy(),
+                "position": table.index,
+                "patient": table["patient"].to_numpy(),
+                "patient_known": np.asarray(table.get("patient_known", True)),
+                "sampled": self._sampled(source, shard, table),
+                "copy_score": np.nan,
+                "closest": "",
+            }
+        ).join(pd.DataFrame(measures))
+        if not real and (screen := self._screens[source]):
+            batches = (
+                table.index[start : start + _BATCH] for start in range(0, len(table), _BATCH)
+            )
+            scores, nearest = map(
+                np.concatenate,
+                zip(
+                    *(screen.closest([read(at) for at in batch]) for batch in batches), strict=True
+                ),
+            )
+            rows["copy_score"], rows["closest"] = scores, [screen.ids[row] for row in nearest]
+        rows["features"] = None
+        if self._features and len(chosen := rows[rows["sampled"]]):
+            key = images.manifest["shards"][shard]["sha256"], images.shard_start(shard), size
+            vectors = self._features.of(key, chosen["position"].tolist(), read)
+            rows["features"] = pd.Series(vectors.tolist(), chosen.index)
+        return rows
+
+    def conclude(self) -> dict[str, Any]:
+        kept: list[pd.DataFrame] = []
+        closest: dict[str, pd.DataFrame] = {}
+        screens = {one.name: s for one, s in zip(self.contenders, self._screens, strict=True) if s}
+        counts, flagged = Counter[str](), Counter[str]()
+
+        def public_rows() -> Iterator[pd.DataFrame]:
+            for rows in self.measured():
+                name = rows["set"].iloc[0]
+                counts[name] += len(rows)
+                kept.append(rows[rows["sampled"]])
+                if name in screens:
+                    flagged[name] += int((rows["copy_score"] > screens[name].threshold).sum())
+                    candidates = pd.concat([rows, *([closest[name]] if name in closest else [])])
+                    closest[name] = candidates.nlargest(_PAIR_COUNT, "copy_score")
+                # The table may travel with the report, so it names no real image.
+                yield rows.drop(columns=_INTERNAL).assign(**({"id": ""} if name == FLOOR else {}))
+
+        write_csv(self.out / TABLE, public_rows())
+        samples = {
+            str(name): _sample(rows) for name, rows in pd.concat(kept).groupby("set", sort=False)
+        }
+        sets = {name: sample for name, sample in samples.items() if name != FLOOR}
+        facts = {
+            "kind": "synthesis assessment",
+            "size": self._size,
+            "backbone": self._features
+            and f"{Path(self.options.backbone).name}, class token at {SIDE} px",
+            "images": dict(counts),
+            **compare(sets, samples[FLOOR]),
+            "copies": {
+                one.name: {
+                    "flagged": flagged[one.name],
+                    "threshold": screens[one.name].threshold,
+                    "redrawn": (one.images.manifest["synthetic"] or {}).get("redrawn"),
+                    "against": "its training images" if one.run else "the reference's train split",
+                }
+                for one in self.contenders
+                if one.name in screens
+            },
+            "notes": [*self._reference[2], *unknown_patients_notes([samples[FLOOR].rows])],
+        }
+        write_synthesis_report(self.out / REPORT, facts, samples, self._grids(samples))
+        if closest:
+            write_closest_pairs(self.out / PAIRS, self._pairs(closest), facts["copies"])
+        verdicts = synthesis_verdicts(facts)
+        lines = [f"{name}: {text}" for name in verdicts for _, text in verdicts[name]]
+        return {**facts, "summary": [*facts["notes"], *lines]}
+
+    def _grids(self, samples: dict[str, Sample]) -> dict[str, list[np.ndarray]]:
+        """Only images that `generate` drew and that pass their own run's screen may be shown."""
+        grids = {}
+        for one, screen in zip(self.contenders, self._screens, strict=True):
+            if one.run and screen:
+                rows = samples[one.name].rows
+                safe = rows["position"][rows["copy_score"] <= screen.threshold][:_GRID_COUNT]
+                grids[one.name] = [one.images.image(position) for position in safe]
+        return grids
+
+    def _pairs(self, closest: dict[str, pd.DataFrame]) -> dict[str, list[dict[str, Any]]]:
+        real = ImageSet(self._reference[0].path)
+        places = dict(zip(real.table["id"], real.table.index, strict=True))
+        return {
+            one.name: [
+                {
+                    **row,
+                    "drawn": one.images.image(row["position"]),
+                    "real": real.image(places[row["closest"]])
+                    if row["closest"] in places
+                    else None,
+                }
+                for row in closest[one.name].to_dict("records")
+            ]
+            for one in self.contenders
+            if one.name in closest
+        }
+
+
+def _sample(rows: pd.DataFrame) -> Sample:
+    missing = rows["features"].iloc[0] is None
+    features = None if missing else np.array(rows["features"].tolist(), np.float32)
+    return Sample(rows.drop(columns="features"), features)

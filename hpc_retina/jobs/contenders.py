@@ -1,0 +1,79 @@
+"""The sets of a synthesis assessment, and the real images that it is fair to measure them by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from hpc_retina.errors import UserError
+from hpc_retina.quality.comparison import FLOOR
+from hpc_retina.quality.overlap import met_by
+from hpc_retina.store import runs
+from hpc_retina.store.runs import Run
+from hpc_retina.store.sets import ImageSet, read_manifest
+from hpc_retina.store.tables import describe_where
+
+Where = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    images: ImageSet
+    run: Run | None
+    """The run that drew it, where that is found with its patient data."""
+
+
+def open_contenders(paths: Sequence[Path], where: Where, given: Sequence[Path]) -> list[Contender]:
+    """Of `where`, a synthetic set takes only what concerns the column that it was drawn by."""
+    offered = [Run(path, methods=("gan", "vae")) for path in given]
+    contenders: list[Contender] = []
+    for number, path in enumerate(paths, 1):
+        origin = read_manifest(path)["synthetic"]
+        own = {k: v for k, v in where.items() if not origin or k == origin["condition"]}
+        found = None
+        if origin:
+            near = path.resolve() / origin["run"]
+            candidates = offered + ([Run(near)] if (near / runs.MANIFEST).exists() else [])
+            whole = (run for run in candidates if run.seen and (run.path / runs.SCREEN).exists())
+            found = next((run for run in whole if run.identity == origin["model"]), None)
+        taken = path.name in (FLOOR, *(other.name for other in contenders))
+        name = f"{path.name} ({number})" if taken else path.name
+        contenders.append(Contender(name, ImageSet(path, own), found))
+    for run in offered:
+        if not any(one.run and one.run.identity == run.identity for one in contenders):
+            raise UserError(f"{run.path} drew none of these sets, or has lost its patient_data.")
+    return contenders
+
+
+def open_reference(
+    path: Path, where: Where, contenders: Sequence[Contender]
+) -> tuple[ImageSet, pd.Index, list[str]]:
+    """The set, the positions in it that may be scored, and sentences that say why."""
+    known = [one.run for one in contenders if one.run]
+    notes = []
+    if not where and known:
+        filters = [run.manifest["recipe"]["settings"]["where"] for run in known]
+        labels = {k: v for k, v in filters[0].items() if k in ("quality", "dr_grade")}
+        columns = ImageSet(path).table
+        where = {
+            name: values
+            for name, values in labels.items()
+            if all(other.get(name) == values for other in filters) and columns[name].max() >= 0
+        }
+        if where:
+            notes.append(f"The reference is filtered as training was: {describe_where(where)}.")
+    images = ImageSet(path, where)
+    table, met = images.table, met_by(images.table, known)
+    notes.append(
+        f"Real images left out, since a model was fitted or selected on their patient or a "
+        f"duplicate: {met.sum():,} of {len(table):,}."
+    )
+    if unknown := [one.name for one in contenders if not one.run]:
+        met |= (table["split"] != "test").to_numpy()
+        notes.append(
+            f"The patients behind {', '.join(unknown)} are not known (see --runs), so only the "
+            "reference's test split is used."
+        )
+    return images, table.index[~met], notes

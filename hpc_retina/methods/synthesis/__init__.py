@@ -1,0 +1,1 @@
+"""GANs and VAEs: models that draw photographs from noise."""

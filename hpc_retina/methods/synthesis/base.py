@@ -1,0 +1,112 @@
+"""What training a GAN and training a VAE share: their data, their validation and their screen."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+
+from hpc_retina.errors import UserError
+from hpc_retina.methods.classes import classes_of, describe_classes
+from hpc_retina.methods.protocol import Draw, Method, TrainingData
+from hpc_retina.methods.synthesis.model import Synthesiser
+from hpc_retina.methods.synthesis.networks import FIELDS, RetinaDecoder
+from hpc_retina.quality.copies import Screen
+from hpc_retina.quality.detail import disc_is_right
+from hpc_retina.quality.sketches import energy_distance, sketches, variety
+from hpc_retina.settings.synthesis import SynthesisConfig
+from hpc_retina.store.pools import Pool
+from hpc_retina.store.runs import SCREEN
+
+SAMPLE_COUNT = 32
+COLLAPSED_VARIETY = 0.5
+_VALIDATION_COUNT = 512
+
+SynthesisConfigT = TypeVar("SynthesisConfigT", bound=SynthesisConfig)
+
+
+class Examples:
+    """The images of a pool that have a class, with their discs on the left if `aligned`."""
+
+    def __init__(self, pool: Pool, column: str | None, classes: list[Any], aligned: bool) -> None:
+        self.pool = pool.subset(pool.table[column].isin(classes)) if column else pool
+        self.labels = np.zeros(len(self.pool), np.int64)
+        if column:
+            self.labels[:] = pd.Index(classes).get_indexer(pd.Index(self.pool.table[column]))
+        self._aligned = aligned
+        self._mirror: dict[int, bool] = {}
+
+    def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        images, masks = self.pool.images(rows), self.pool.masks(rows)
+        for at, row in enumerate(rows.tolist() if self._aligned else ()):
+            if row not in self._mirror:
+                self._mirror[row] = disc_is_right(images[at], masks[at])
+            if self._mirror[row]:
+                images[at], masks[at] = images[at, ..., ::-1], masks[at, ..., ::-1]
+        return {"images": images, "masks": masks, "labels": self.labels[rows]}
+
+
+class Synthesis(Method[SynthesisConfigT, Synthesiser]):
+    def __init__(self, config: SynthesisConfigT, data: TrainingData) -> None:
+        super().__init__(config, data)
+        column, self.baseline = config.condition, config.architecture == "kaplan"
+        classes = classes_of(data.train, column, "--condition") if column else []
+        self.examples, self.val = (
+            Examples(pool, column, classes, not self.baseline) for pool in (data.train, data.val)
+        )
+        counts = np.bincount(self.examples.labels).tolist() if column else []
+        self.class_spec: dict[str, Any] = {
+            "condition": column,
+            "classes": classes,
+            "counts": counts,
+        }
+
+    def learn_fields(self, decoder: RetinaDecoder) -> None:
+        rows = np.linspace(0, len(self.examples.pool) - 1, FIELDS).round().astype(int)
+        decoder.known_fields.copy_(torch.from_numpy(self.examples.read(rows)["masks"]))
+
+    @classmethod
+    def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
+        if not config.condition:
+            return []
+        if config.architecture == "kaplan":
+            raise UserError("The published networks take no --condition. Use another --preset.")
+        return [describe_classes(data.train, config.condition, "--condition")]
+
+    def batch(self, draw: Draw) -> dict[str, np.ndarray]:
+        return self.examples.read(draw.rows(len(self.examples.pool)))
+
+    @cached_property
+    def _real_sketches(self) -> np.ndarray:
+        val = self.val.pool
+        batches = val.spread(_VALIDATION_COUNT, SAMPLE_COUNT)
+        return np.concatenate([sketches(val.images(b).transpose(0, 2, 3, 1)) for b in batches])
+
+    def validate(self, model: Synthesiser) -> dict[str, float]:
+        if len(self.val.pool) < 2:
+            return {}
+        real = self._real_sketches
+        starts = range(0, len(real), SAMPLE_COUNT)
+        fake = np.concatenate([sketches(model.sample(range(n, n + SAMPLE_COUNT))) for n in starts])
+        return {"distance": energy_distance(fake, real), "variety": variety(fake, real)}
+
+    def score(self, measures: Mapping[str, float]) -> float | None:
+        return measures.get("distance")
+
+    @classmethod
+    def warnings(cls, measures: Mapping[str, float]) -> list[str]:
+        if not measures.get("variety", 1) < COLLAPSED_VARIETY:
+            return []
+        return [
+            f"Mode collapse, or too short a training: the samples differ from one another only "
+            f"{measures['variety']:.0%} as much as real photographs do."
+        ]
+
+    @classmethod
+    def conclude(cls, run: Path, data: TrainingData) -> list[str]:
+        screen = Screen.of(data.train, data.val)
+        screen.save(run / SCREEN)
+        return [screen.describe()]

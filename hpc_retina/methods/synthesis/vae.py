@@ -1,0 +1,103 @@
+"""Training a variational autoencoder: ours, with a calibrated decoder, or Kaplan's."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from hpc_retina.methods.devices import to_pictures, to_unit
+from hpc_retina.methods.protocol import Step, TrainingData
+from hpc_retina.methods.schedules import cosine, set_rate
+from hpc_retina.methods.synthesis.base import Synthesis
+from hpc_retina.methods.synthesis.kaplan import KaplanAutoencoder
+from hpc_retina.methods.synthesis.model import Synthesiser
+from hpc_retina.methods.synthesis.networks import RetinaDecoder, Trunk, view
+from hpc_retina.settings.vae import VaeConfig
+
+_ROW = 8
+_LEAST_VARIANCE = math.exp(-12)
+
+
+def kl_divergence(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """KL(N(mean, variance) | N(0, I)) in nats, from two (batch, latent) tensors to (batch,)."""
+    return (mean**2 + log_variance.exp() - 1 - log_variance).sum(dim=1) / 2
+
+
+class Vae(Synthesis[VaeConfig]):
+    models = (RetinaDecoder, KaplanAutoencoder)
+    caption = (
+        "Three rows of samples from the prior, which are not screened for copies; patients' "
+        "photographs above their reconstructions; and two interpolations between their codes."
+    )
+
+    def __init__(self, config: VaeConfig, data: TrainingData) -> None:
+        super().__init__(config, data)
+        size, latent_size, width = data.size, config.latent_size, config.width
+        if self.baseline:
+            self.model = KaplanAutoencoder(size, latent_size, width)
+            return
+        self.model = RetinaDecoder(size, latent_size, width, config.depth, False, **self.class_spec)
+        self.learn_fields(self.model)
+        trunk = Trunk(size, width, config.depth)
+        self.encoder = nn.Sequential(trunk, nn.Linear(trunk.features, 2 * latent_size))
+
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        if self.baseline:
+            return {"vae": torch.optim.RMSprop(self.parameters(), self.config.rate, 0.9, 1e-7)}
+        return {"vae": torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)}
+
+    def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
+        images, field = to_unit(batch["images"]), batch["masks"].float()
+        mean, log_variance = self._encode(self.model, images, field)
+        latent = mean + step.normal(self.config.latent_size) * (log_variance / 2).exp()
+        if isinstance(self.model, KaplanAutoencoder):
+            logits = self.model.decoder(latent)
+            error = F.binary_cross_entropy_with_logits(logits, images, reduction="sum") / len(
+                images
+            )
+        else:
+            assert isinstance(self.model, RetinaDecoder)
+            set_rate(self.optimizers["vae"], self.config.rate * cosine(step.progress))
+            error = self._calibrated(self.model.paint(latent, batch["labels"]), images, field, step)
+        kl = kl_divergence(mean, log_variance).mean()
+        step.update(self.optimizers["vae"], error + self.config.kl_weight * kl)
+        return {"reconstruction": error, "kl": kl}
+
+    def _encode(self, model: Synthesiser, images: Tensor, field: Tensor) -> tuple[Tensor, ...]:
+        if isinstance(model, KaplanAutoencoder):
+            return tuple(model.encoder(images).chunk(2, dim=1))
+        mean, log_variance = self.encoder(view(images, field, self.config.detail_gain)).chunk(2, 1)
+        return mean, log_variance.clamp(-12, 4)
+
+    def _calibrated(self, painted: Tensor, images: Tensor, field: Tensor, step: Step) -> Tensor:
+        """Gaussian likelihood at the global batch's own variance (Rybkin et al. 2021), in nats.
+
+        Colour and detail each have their variance, which is what makes vessels count.
+        """
+        ours, theirs = (view(x, field, self.config.detail_gain)[:, :4] for x in (painted, images))
+        squares, area = (ours - theirs).square().sum((2, 3)).mean(0), field.sum((1, 2, 3)).mean()
+        totals = torch.cat([squares.detach(), area[None]])
+        step.combine([totals])
+        variance = totals[:-1] / totals[-1] + _LEAST_VARIANCE
+        return (squares / variance + area * variance.log()).sum() / 2
+
+    def samples(self, model: Synthesiser) -> np.ndarray:
+        examples = self.val if len(self.val.pool) else self.examples
+        arrays = examples.read(np.arange(_ROW) % len(examples.pool))
+        batch = {name: torch.as_tensor(a, device=model.device) for name, a in arrays.items()}
+        images, field, labels = to_unit(batch["images"]), batch["masks"].float(), batch["labels"]
+        codes = self._encode(model, images, field)[0]
+        steps = torch.linspace(0, 1, _ROW, device=model.device)[:, None]
+        rows = [images, self._decode(model, codes, labels) * field]
+        for start in (0, 2):
+            between = torch.lerp(codes[start], codes[start + 1], steps)
+            rows.append(self._decode(model, between, labels[start].repeat(_ROW)) * field[start])
+        return np.concatenate([model.sample(range(3 * _ROW)), to_pictures(torch.cat(rows))])
+
+    def _decode(self, model: Synthesiser, codes: Tensor, labels: Tensor) -> Tensor:
+        paint = model.paint if isinstance(model, RetinaDecoder) else model.forward
+        return paint(codes, labels)

@@ -1,0 +1,54 @@
+"""The fine detail of a photograph, apart from its lighting and from the edge of its field."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpc_retina.quality.filters import shrink, smooth
+from hpc_retina.store.pictures import resize
+
+GRID = 64
+_LIT_LEVEL = 8
+_DARK = 0.04
+"""Added before a logarithm, so that noise in the dark is not taken for contrast."""
+
+
+def field_smooth(planes: Tensor, field: Tensor, sigma: float) -> Tensor:
+    """Gaussian means of (N, C, S, S) over the (N, 1, S, S) field alone."""
+    return smooth(planes * field, sigma) / smooth(field, sigma).clamp_min(1e-3)
+
+
+def fine_detail(images: Tensor, field: Tensor) -> Tensor:
+    """(N, 1, S, S) relative contrast in green at the scale of vessels; 0 outside the field."""
+    level = (images[:, 1:2] + _DARK).log()
+    return (level - field_smooth(level, field, max(1.5, images.shape[-1] / 80))) * field
+
+
+def lit_area(pictures: np.ndarray) -> np.ndarray:
+    """The field of view of uint8 (N, S, S, 3) pictures: what lit pixels enclose on four sides."""
+    lit = np.maximum(np.maximum(pictures[..., 0], pictures[..., 1]), pictures[..., 2]) >= _LIT_LEVEL
+    inside = np.ones_like(lit)
+    for axis in (1, 2):
+        inside &= np.logical_or.accumulate(lit, axis)
+        inside &= np.flip(np.logical_or.accumulate(np.flip(lit, axis), axis), axis)
+    return inside
+
+
+def on_grid(pictures: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Pictures of any size as (N, 3, GRID, GRID) in [0, 1], and their fields less the rim."""
+    images = torch.from_numpy(np.stack([resize(picture, GRID) for picture in pictures]))
+    lit = torch.from_numpy(lit_area(images.numpy()))[:, None].float()
+    return images.permute(0, 3, 1, 2) / 255, (smooth(lit, 1.0) > 0.93).float()
+
+
+def disc_is_right(image: np.ndarray, mask: np.ndarray) -> bool:
+    """For a uint8 (3, S, S) image. The eye's name would not tell: some cameras invert."""
+    side = min(GRID, image.shape[-1])
+    field = shrink(torch.from_numpy(mask)[None].float(), side)
+    field = (smooth(field, 1.0) > 0.93).float()
+    level = (shrink(torch.from_numpy(image)[None] / 255, side).mean(1, True) + _DARK).log()
+    # Bright against its surroundings and crossed by vessels, unlike glare.
+    near = field_smooth(level, field, side / 40)
+    bright = (near - field_smooth(level, field, side / 8)).relu()
+    busy = field_smooth((level - near).abs(), field, side / 20)
+    return int((bright * busy * smooth(field, side / 24) ** 2).argmax()) % side >= side / 2

@@ -1,0 +1,23 @@
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from hpc_retina.settings.dataset import plain_name
+from hpc_retina.settings.method import MethodConfig
+
+
+class SynthesisConfig(MethodConfig):
+    """The settings that GANs and VAEs share."""
+
+    architecture: Literal["retina", "kaplan"] = "retina"
+    """`kaplan` is the published baseline, with its own step; it reads few of these settings."""
+    condition: Annotated[str, AfterValidator(plain_name)] | None = None
+    """A label column, such as dr_grade, whose classes `generate` can then be asked for."""
+    latent_size: PositiveInt = 64
+    """Dimensions of the latent code."""
+    width: PositiveInt = 64
+    """Channels at the finest level; they double at each coarser one."""
+    depth: NonNegativeInt = 1
+    """Residual blocks at each level."""
+    detail_gain: NonNegativeFloat = 30
+    """How much the fine detail that holds the vessels is magnified, to make it count."""
