@@ -55,9 +55,9 @@ def trained(data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
-    """A 96 px set of left eyes, of those 40 patients and 4 more, with vessel and lesion masks."""
+    """A 96 px set of left eyes, of the same patients and a fifth test one, with vessel and lesion masks."""
     files = {"recipe.toml": 'masks = { vessels = "{stem}_v", lesions = "{stem}_l" }'}
-    for patient in range(44):
+    for patient in [*range(40), 42]:
         eye, name = phantom(patient, 96, "left"), f"phantom{patient:03}_left"
         for end, pixels in (("", eye.image), ("_v", eye.vessels), ("_l", eye.lesions)):
             files[f"{name}{end}.png"] = encoded(ImageOps.expand(Image.fromarray(pixels), 4))

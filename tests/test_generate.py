@@ -89,7 +89,7 @@ def test_the_stored_field_of_view_is_where_the_image_is(trained, tmp_path):
 
 def test_mode_collapse_is_said(data, tmp_path, monkeypatch, capsys):
     paint = RetinaDecoder.paint
-    monkeypatch.setattr(RetinaDecoder, "paint", lambda self, z, labels: paint(self, 0 * z, labels))
+    monkeypatch.setattr(RetinaDecoder, "paint", lambda self, z, *rest: paint(self, 0 * z, *rest))
     run = train("gan", data=data, preset="smoke", images=16, out=tmp_path)
     assert "Mode collapse" in capsys.readouterr().out
     assert "Mode collapse" in (run / "report.html").read_text()

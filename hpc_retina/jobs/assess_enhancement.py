@@ -81,7 +81,7 @@ class EnhancementAssessment(TableSweep):
         for name, partner in self.partners.items():
             self._check_pairing(name, partner, child)
             child = partner
-        every = {"set": self.source, **self.partners, **self.runs}
+        every: dict[str, ImageSet | Run] = {"set": self.source, **self.partners, **self.runs}
         return {name: one.identity for name, one in every.items()}
 
     def _check_pairing(self, name: str, partner: ImageSet, child: ImageSet) -> None:

@@ -52,7 +52,8 @@ class SynthesisAssessment(TableSweep):
 
     @cached_property
     def _features(self) -> Features | None:
-        return self.backbone and Features(self.backbone, self.options.cache or default_cache())
+        cache = self.options.cache or default_cache()
+        return Features(self.backbone, cache) if self.backbone else None
 
     @cached_property
     def _screens(self) -> list[Screen | None]:
@@ -221,7 +222,7 @@ class SynthesisAssessment(TableSweep):
                 grids[one.name] = [one.images.image(position) for position in safe]
         return grids
 
-    def _pairs(self, closest: dict[str, pd.DataFrame]) -> dict[str, list[dict[str, Any]]]:
+    def _pairs(self, closest: dict[str, pd.DataFrame]) -> dict[str, list[dict[Any, Any]]]:
         real = ImageSet(self._reference[0].path)
         places = dict(zip(real.table["id"], real.table.index, strict=True))
         return {

@@ -89,7 +89,7 @@ def compare(sets: Mapping[str, Sample], reference: Sample) -> dict[str, Any]:
 
 
 def _figures(sample: Sample, yardstick: Sample) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     if sample.features is not None and yardstick.features is not None:
         pair = sample.features, yardstick.features
         figures |= {"kid": kernel_distance(*pair), "frechet_distance": frechet_distance(*pair)}

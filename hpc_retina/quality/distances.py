@@ -1,7 +1,7 @@
 """Distances between two samples of feature vectors, each (N, F)."""
 
 import numpy as np
-from scipy.linalg import svdvals
+from scipy.linalg import qr, svdvals
 
 NEIGHBOUR = 5
 
@@ -10,7 +10,7 @@ def frechet_distance(a: np.ndarray, b: np.ndarray) -> float:
     """Between Gaussians fitted to each. It is biased upwards, the more so the smaller N is."""
     shift = a.mean(axis=0, dtype=float) - b.mean(axis=0, dtype=float)
     # With covariance R'R, the trace of the root of the product is the nuclear norm of Ra Rb'.
-    ra, rb = (np.linalg.qr((x - x.mean(0, float)) / np.sqrt(len(x) - 1), "r") for x in (a, b))
+    ra, rb = (qr((x - x.mean(0, float)) / np.sqrt(len(x) - 1), mode="economic")[1] for x in (a, b))
     return float(shift @ shift + np.sum(ra**2) + np.sum(rb**2) - 2 * svdvals(ra @ rb.T).sum())
 
 

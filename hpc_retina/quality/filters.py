@@ -28,7 +28,7 @@ def stretch(planes: Tensor, side: int) -> Tensor:
 
 
 def _apply(planes: Tensor, make: Callable[..., Tensor], argument: float) -> Tensor:
-    matrix = _matrix(make, planes.shape[-1], argument, planes.device)
+    matrix = _matrix(make, planes.shape[-1], argument, planes.device).to(planes.dtype)
     return matrix @ (planes.contiguous() @ matrix.T)
 
 

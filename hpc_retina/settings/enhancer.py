@@ -46,11 +46,11 @@ class EnhancerConfig(MethodConfig):
     """Lambda: the price of departing from the input photograph."""
     penalty_weight: NonNegativeFloat = 10
     """Weight of the critic's gradient penalty."""
-    colour_weight: NonNegativeFloat = 200
+    colour_weight: NonNegativeFloat = 300
     """The price of changing a poor photograph's mean colour."""
     identity_weight: NonNegativeFloat = 300
     """The price of changing a good photograph."""
-    paired_weight: NonNegativeFloat = 1500
+    paired_weight: NonNegativeFloat = 500
     """Weight of restoring good photographs that were spoilt on the fly."""
     detail_weight: NonNegativeFloat = 10
     """Within those two terms, the weight of errors in fine detail beside errors in light."""
@@ -91,7 +91,7 @@ class EnhancerConfig(MethodConfig):
         },
         "cpu": {
             "size": 128,
-            "images": 16_000,
+            "images": 20_000,
             "batch_size": 8,
             "average_images": 600,
             "validations": 8,

@@ -20,7 +20,7 @@ class GanConfig(SynthesisConfig):
     """The adversarial loss."""
     penalty_weight: NonNegativeFloat = 1
     """Gamma, the weight of the gradient penalties on real and on fake images."""
-    penalty_interval: PositiveInt = 4
+    penalty_interval: PositiveInt = 8
     """The penalty is applied every this many steps, at as many times its weight."""
     augment: Annotated[float, Field(ge=0, le=2)] = 1
     """Strength of the differentiable augmentation of all that the discriminator sees."""
@@ -45,7 +45,7 @@ class GanConfig(SynthesisConfig):
         },
         "cpu": {
             "size": 64,
-            "images": 200_000,
+            "images": 220_000,
             "batch_size": 16,
             "average_images": 3_000,
             "validations": 10,
@@ -53,8 +53,8 @@ class GanConfig(SynthesisConfig):
             "depth": 0,
             "discriminator_width": 24,
             "discriminator_depth": 0,
-            "generator_rate": 6e-4,
-            "discriminator_rate": 6e-4,
+            "generator_rate": 8e-4,
+            "discriminator_rate": 8e-4,
         },
         "smoke": {
             "images": 256,

@@ -19,5 +19,5 @@ class SynthesisConfig(MethodConfig):
     """Channels at the finest level; they double at each coarser one."""
     depth: NonNegativeInt = 1
     """Residual blocks at each level."""
-    detail_gain: NonNegativeFloat = 30
+    detail_gain: NonNegativeFloat = 40
     """How much the fine detail that holds the vessels is magnified, to make it count."""

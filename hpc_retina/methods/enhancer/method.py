@@ -34,6 +34,7 @@ from hpc_retina.store.pools import Pool
 
 _VALIDATION_COUNT, _VALIDATION_BATCH = 256, 8
 _PASSTHROUGH_CAP_DB = 50  # so that a few untouched images cannot hide changes to the rest
+_SLIGHT_FAULT = 0.03
 _UNSEEN_KIND = "cataract"
 
 
@@ -99,18 +100,18 @@ class OptimalTransport(Method[EnhancerConfig, Enhancer]):
         if config.colour_weight:
             terms["colour"] = colour_shift(enhanced, poor, poor_mask).mean()
             loss = loss + config.colour_weight * terms["colour"]
+        error = partial(restoration_error, originals=good, detail_weight=config.detail_weight)
         if config.identity_weight:
-            terms["identity"] = self._error(good, good_mask, good)
+            terms["identity"] = error(self.model(good, good_mask)).mean()
             loss = loss + config.identity_weight * terms["identity"]
         if config.paired_weight:
             spoilt = spoil(good, good_mask, config.standard_share, step)
-            terms["paired"] = self._error(spoilt, good_mask, good)
+            # As a share of the fault, or heavy faults would pay for harm to slight ones.
+            left = error(self.model(spoilt, good_mask)) / (error(spoilt) + _SLIGHT_FAULT)
+            terms["paired"] = left.mean()
             loss = loss + config.paired_weight * terms["paired"]
         step.update(self.optimizers["generator"], loss)
         return {"critic_gap": gap, "penalty": penalty, **terms}
-
-    def _error(self, images: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
-        return restoration_error(self.model(images, mask), wanted, self.config.detail_weight).mean()
 
     def _augmented(
         self, batch: Mapping[str, Tensor], side: str, step: Step

@@ -45,9 +45,11 @@ def _random_faults(images: Tensor, mask: Tensor, step: Step) -> Tensor:
         return distance_from(uniform(-spread, spread), uniform(-spread, spread), _GRID)
 
     patch = torch.exp(-((distance(0.35) / uniform(0.12, 0.4)) ** uniform(2, 4)))
-    light = (field(3) * uniform(0, 0.45) * chance(0.5)).clamp_max(0.4).exp()
-    light = light * (1 - patch * uniform(0.4, 0.95) * chance(0.35))
-    light = light * (uniform(-1.6, 0) * chance(0.25)).exp()
+    light = (field(3) * uniform(0, 0.45) * chance(0.7)).clamp_max(0.4).exp()
+    light = light * (1 - patch * uniform(0.4, 0.95) * chance(0.55))
+    light = light * (uniform(-1.6, 0.4) * chance(0.4)).exp()
+    lit_well = chance(0.5)  # or haze alone would always be taken for a sign of underexposure
+    light = torch.where(lit_well, 1, light)
 
     # A veil has mostly the eye's own colour. Were it any colour, the model would learn to trust
     # none, and would paint every eye the average one.
@@ -59,7 +61,9 @@ def _random_faults(images: Tensor, mask: Tensor, step: Step) -> Tensor:
     level = colour.mean(1, True)
     foreign = level * uniform(1, 2) * uniform(0.85, 1.15, 3)
     tint = torch.lerp(colour, foreign, uniform(0, 1) * chance(0.4)) * (field(4) * 0.1).exp()
-    veil = (uniform(0.2, 0.75) * chance(0.6) * (field(3) * 0.15).exp()).clamp_max(0.85)
+    veil = (
+        uniform(0.2, 0.75) * (chance(0.4) | (lit_well & chance(0.7))) * (field(3) * 0.15).exp()
+    ).clamp_max(0.85)
     rim = torch.sigmoid((distance(0.18) - uniform(0.38, 0.58)) / uniform(0.025, 0.08))
     flare = (rim * uniform(0.1, 0.8) * chance(0.3) * uniform(0.75, 1.1, 3)).clamp_max(0.85)
     gain = light * (1 - veil) * (1 - flare / 2)

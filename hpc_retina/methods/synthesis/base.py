@@ -11,6 +11,7 @@ import torch
 
 from hpc_retina.errors import UserError
 from hpc_retina.methods.classes import classes_of, describe_classes
+from hpc_retina.methods.devices import to_unit
 from hpc_retina.methods.protocol import Draw, Method, TrainingData
 from hpc_retina.methods.synthesis.model import Synthesiser
 from hpc_retina.methods.synthesis.networks import FIELDS, RetinaDecoder
@@ -64,9 +65,10 @@ class Synthesis(Method[SynthesisConfigT, Synthesiser]):
             "counts": counts,
         }
 
-    def learn_fields(self, decoder: RetinaDecoder) -> None:
+    def adapt(self, decoder: RetinaDecoder) -> None:
         rows = np.linspace(0, len(self.examples.pool) - 1, FIELDS).round().astype(int)
-        decoder.known_fields.copy_(torch.from_numpy(self.examples.read(rows)["masks"]))
+        arrays = self.examples.read(rows)
+        decoder.adapt(to_unit(arrays["images"]), torch.from_numpy(arrays["masks"]))
 
     @classmethod
     def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:

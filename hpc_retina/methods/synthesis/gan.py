@@ -49,7 +49,7 @@ class Gan(Synthesis[GanConfig]):
         self.model = RetinaDecoder(
             size, config.latent_size, width, config.depth, True, **self.class_spec
         )
-        self.learn_fields(self.model)
+        self.adapt(self.model)
         shape = config.discriminator_width, config.discriminator_depth
         self.discriminator = Discriminator(size, *shape, len(self.model.classes))
 
@@ -76,7 +76,7 @@ class Gan(Synthesis[GanConfig]):
         set_rate(
             self.optimizers["discriminator"], config.discriminator_rate * plateau(step.progress)
         )
-        painted = self.model.paint(step.normal(config.latent_size), labels)
+        painted = self.model.paint(step.normal(config.latent_size), labels, field)
         # Each fake is seen through a real image's field, so the outline gives nothing away.
         real, fake = (
             disturb(view(images, field, config.detail_gain), config.augment, step)

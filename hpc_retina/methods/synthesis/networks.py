@@ -23,9 +23,11 @@ FIELDS = 64
 VIEW_CHANNELS = 5
 _SLOPE = 0.2
 _COLOUR_SIDE = 16
+_CLASS_CODE = 16
+_CUT_SCALE = 20
 _DETAIL_SCALE = 0.1
-_DETAIL_COLOURS = ((0.6, 1.0, 0.8), (0.04, 0.0, 0.0), (0.0, 0.0, 0.04))
-"""Vessels and the disc show mostly in green; the other two rows let the network depart from it."""
+_DETAIL_COLOURS = ((1.0, 1.0, 1.0), (0.04, 0.0, 0.0), (0.0, 0.0, 0.04))
+"""Detail has one hue. The other rows let it depart a little: more would only be coloured noise."""
 
 
 def halvings(size: int) -> list[int]:
@@ -63,11 +65,11 @@ class RetinaDecoder(Synthesiser):
     def __init__(
         self, size: int, latent_size: int, width: int, depth: int, normalise: bool, **classes: Any
     ) -> None:
-        spec = {"latent_size": latent_size, "width": width, "depth": depth, "normalise": normalise}
-        super().__init__(size, latent_size + 2, **spec, **classes)
+        spec = dict(classes, latent_size=latent_size, width=width, depth=depth, normalise=normalise)
+        super().__init__(size, latent_size + 2, **spec)
         self.sides, widths = halvings(size)[::-1], _widths(size, width)[::-1]
-        self.embedding = nn.Embedding(max(1, len(self.classes)), 16)
-        self.seed = nn.Linear(latent_size + 16, widths[0] * self.sides[0] ** 2)
+        self.embedding = nn.Embedding(max(1, len(self.classes)), _CLASS_CODE)
+        self.seed = nn.Linear(latent_size + _CLASS_CODE + 2, widths[0] * self.sides[0] ** 2)
         self.stages = nn.ModuleList(
             nn.Sequential(
                 nn.ConvTranspose2d(wide, narrow, 4, 2, 1) if level else nn.Identity(),
@@ -79,20 +81,32 @@ class RetinaDecoder(Synthesiser):
         )
         self.colour_stage = sum(side <= _COLOUR_SIDE for side in self.sides[:-1]) - 1
         self.colour = nn.Conv2d(widths[self.colour_stage], 3, 1)
-        self.tint = nn.Linear(latent_size + 16, 3)
+        self.tint = nn.Linear(latent_size + _CLASS_CODE + 2, 3)
         self.detail = nn.Conv2d(widths[-1], 3 * 4, 3, padding=1)
         self.known_fields: Tensor
         self.detail_colours: Tensor
         self.register_buffer("known_fields", torch.ones(FIELDS, 1, size, size, dtype=torch.bool))
         self.register_buffer("detail_colours", _DETAIL_SCALE * torch.tensor(_DETAIL_COLOURS))
         channels_last(self)
-        with torch.no_grad():
-            self.colour.weight.mul_(0.6)
-            self.colour.bias.copy_(torch.tensor([0.4, -1.2, -2.4]))
 
-    def paint(self, latent: Tensor, labels: Tensor) -> Tensor:
-        """The retina from edge to edge, with its disc on the left."""
-        code = torch.cat([latent, self.embedding(labels)], dim=1)
+    @torch.no_grad()
+    def adapt(self, images: Tensor, fields: Tensor) -> None:
+        """From FIELDS training images, take the outlines, the mean colour and the detail's hue."""
+        self.known_fields.copy_(fields)
+        fields = fields.float()
+        mean = (images * fields).sum((0, 2, 3)) / fields.sum()
+        self.tint.get_parameter("bias").copy_(2 * mean.logit(0.02))
+        planes = images.transpose(0, 1)[:, :, None].expand(-1, -1, 3, -1, -1)
+        # Clamped, so that vessels decide and not the few bright discs and rims.
+        details = torch.stack([fine_detail(plane, fields).clamp(-0.05, 0.05) for plane in planes])
+        hue = (details * details[1]).sum((1, 2, 3, 4)) + 1e-6
+        self.detail_colours[0] = _DETAIL_SCALE * (hue / hue[1]).clamp(0, 1.5)
+
+    def paint(self, latent: Tensor, labels: Tensor, field: Tensor) -> Tensor:
+        """The retina from edge to edge, with its disc on the left, to be seen through `field`."""
+        # Told how much of the circle is cut off, it draws a cut's shadow only where there is one.
+        cuts = [_CUT_SCALE * (1 - field.to(latent).amax(axis).mean(2)) for axis in (2, 3)]
+        code = torch.cat([latent, self.embedding(labels), *cuts], dim=1)
         features = (
             self.seed(code).unflatten(1, (self.sides[0], self.sides[0], -1)).permute(0, 3, 1, 2)
         )
@@ -111,7 +125,8 @@ class RetinaDecoder(Synthesiser):
         return self.known_fields[(torch.special.ndtr(noise) * FIELDS).long().clamp_max(FIELDS - 1)]
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
-        images = self.paint(noise[:, :-2], labels).clamp(0, 1) * self.field(noise[:, -2])
+        field = self.field(noise[:, -2])
+        images = self.paint(noise[:, :-2], labels, field).clamp(0, 1) * field
         return _mirrored(images, noise[:, -1])
 
     def fields(self, noise: Tensor, pictures: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ class ScreenedModel:
         """Pictures, their fields of view, and how often each was redrawn."""
         pictures, fields, flagged = self._candidates(numbers, 0)
         redraws = np.zeros(len(numbers), int)
-        while len(rows := np.flatnonzero(flagged)):
+        while len(rows := np.flatnonzero(flagged).tolist()):
             redraws[rows] += 1
             if (attempt := int(redraws.max())) == MAX_ATTEMPTS:
                 raise _copies(f"all {attempt} candidates for image {numbers[rows[0]]} are")
@@ -57,7 +57,7 @@ class ScreenedModel:
             return pictures, fields, np.zeros(len(numbers), bool)
         scores = self.screen.closest(pictures)[0]
         # Rounding differs with the batch, and must not decide whether an image is redrawn.
-        for row in np.flatnonzero(np.abs(scores - self.screen.threshold) < _BORDERLINE):
+        for row in np.flatnonzero(np.abs(scores - self.screen.threshold) < _BORDERLINE).tolist():
             alone = self._exact.draw([numbers[row]], self.seed, [labels[row]], attempt)[0]
             pictures[row], scores[row] = alone[0], self.screen.closest(alone)[0][0]
         return pictures, fields, scores > self.screen.threshold

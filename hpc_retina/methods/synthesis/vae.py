@@ -41,7 +41,7 @@ class Vae(Synthesis[VaeConfig]):
             self.model = KaplanAutoencoder(size, latent_size, width)
             return
         self.model = RetinaDecoder(size, latent_size, width, config.depth, False, **self.class_spec)
-        self.learn_fields(self.model)
+        self.adapt(self.model)
         trunk = Trunk(size, width, config.depth)
         self.encoder = nn.Sequential(trunk, nn.Linear(trunk.features, 2 * latent_size))
 
@@ -62,7 +62,9 @@ class Vae(Synthesis[VaeConfig]):
         else:
             assert isinstance(self.model, RetinaDecoder)
             set_rate(self.optimizers["vae"], self.config.rate * cosine(step.progress))
-            error = self._calibrated(self.model.paint(latent, batch["labels"]), images, field, step)
+            error = self._calibrated(
+                self.model.paint(latent, batch["labels"], field), images, field, step
+            )
         kl = kl_divergence(mean, log_variance).mean()
         step.update(self.optimizers["vae"], error + self.config.kl_weight * kl)
         return {"reconstruction": error, "kl": kl}
@@ -92,12 +94,13 @@ class Vae(Synthesis[VaeConfig]):
         images, field, labels = to_unit(batch["images"]), batch["masks"].float(), batch["labels"]
         codes = self._encode(model, images, field)[0]
         steps = torch.linspace(0, 1, _ROW, device=model.device)[:, None]
-        rows = [images, self._decode(model, codes, labels) * field]
+        rows = [images, self._decode(model, codes, labels, field)]
         for start in (0, 2):
             between = torch.lerp(codes[start], codes[start + 1], steps)
-            rows.append(self._decode(model, between, labels[start].repeat(_ROW)) * field[start])
+            rows.append(self._decode(model, between, labels[[start] * _ROW], field[[start] * _ROW]))
         return np.concatenate([model.sample(range(3 * _ROW)), to_pictures(torch.cat(rows))])
 
-    def _decode(self, model: Synthesiser, codes: Tensor, labels: Tensor) -> Tensor:
-        paint = model.paint if isinstance(model, RetinaDecoder) else model.forward
-        return paint(codes, labels)
+    def _decode(self, model: Synthesiser, codes: Tensor, labels: Tensor, field: Tensor) -> Tensor:
+        if isinstance(model, RetinaDecoder):
+            return model.paint(codes, labels, field) * field
+        return model.forward(codes, labels)
