@@ -55,7 +55,7 @@ def trained(data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
-    """A 96 px set of left eyes, of the same patients and a fifth test one, with vessel and lesion masks."""
+    """Left eyes at 96 px with vessel and lesion masks: the same patients, and a fifth test one."""
     files = {"recipe.toml": 'masks = { vessels = "{stem}_v", lesions = "{stem}_l" }'}
     for patient in [*range(40), 42]:
         eye, name = phantom(patient, 96, "left"), f"phantom{patient:03}_left"

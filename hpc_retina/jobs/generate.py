@@ -53,7 +53,7 @@ class Generation(SetSweep):
         if self.options.screen:
             if not (self.run.path / SCREEN).exists():
                 raise UserError(
-                    f"{self.run.path} has no {SCREEN}, so near-copies of patients cannot be found.\n"
+                    f"{self.run.path} has no {SCREEN}, so copies of patients cannot be found.\n"
                     "Generate where the whole run is, or pass --no-screen and treat the set as "
                     "patient data."
                 )
@@ -72,7 +72,8 @@ class Generation(SetSweep):
             return dict(enumerate(model.counts or [1]))
         if not model.condition:
             raise UserError(
-                f"--mix needs classes, and {self.run.path} was trained without any.\nTrain with --condition, such as --condition dr_grade."
+                f"--mix needs classes, and {self.run.path} was trained without any.\n"
+                "Train with --condition, such as --condition dr_grade."
             )
         if mix == "equal":
             return dict.fromkeys(range(len(model.classes)), 1)

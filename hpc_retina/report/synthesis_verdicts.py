@@ -30,7 +30,7 @@ def _realism(figures: Mapping[str, Any], floor: Mapping[str, Any]) -> list[tuple
         ),
         (
             _by_share(coverage / usual if usual else 0),
-            f"It covers {coverage:.0%} of the real images, where other real ones cover {usual:.0%}.",
+            f"It covers {coverage:.0%} of the real images, where real ones cover {usual:.0%}.",
         ),
     ]
 

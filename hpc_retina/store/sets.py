@@ -151,8 +151,8 @@ def finish_set(
 ) -> None:
     """Write `skipped.csv`, `preview.png` and, last, `set.json`.
 
-    `synthetic` says how a generated set was drawn; `notes` are sentences for the set's summary; `skipped` adds (source, reason) rows to those
-    that the shards hold.
+    `synthetic` says how a generated set was drawn; `notes` are sentences for its summary;
+    `skipped` adds (source, reason) rows to those that the shards hold.
     """
     counts, skips = [], list(skipped)
     splits: Counter[str] = Counter()
