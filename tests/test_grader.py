@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import accuracy_score
 from support import json_of, table_of, write_files
 
-from hpc_retina import UserError, grade, ingest, load_model, train
+from hpc_retina import UserError, generate, grade, ingest, load_model, train
 from hpc_retina.methods.dinov2 import Dinov2, published_shape
 from hpc_retina.methods.grader.networks import ResNetGrader
 from hpc_retina.settings.methods import resolve_config
@@ -102,3 +102,13 @@ def test_images_smaller_than_the_graders_are_refused(photographs, trained, tmp_p
     small = ingest(photographs, size=16, out=tmp_path / "set")
     with pytest.raises(UserError, match="trained at 32 px"):
         grade(trained("grader"), data=small, out=tmp_path / "out")
+
+
+def test_a_grader_of_synthetic_images_inherits_their_generators_patients(data, trained, tmp_path):
+    drawn = generate(trained("gan", condition="quality"), count=40, out=tmp_path / "drawn")
+    orphan = shutil.copytree(drawn, tmp_path / "far" / "away")
+    for number, (source, told) in enumerate([(drawn, False), (orphan, True)]):
+        run = train("grader", data=source, preset="smoke", images=32, out=tmp_path / f"run{number}")
+        metrics = json_of(grade(run, data=data, out=tmp_path / f"out{number}") / "metrics.json")
+        assert metrics["images"] == (table_of(data)["split"] == "test").sum()
+        assert any("only the test split" in note for note in metrics["notes"]) == told

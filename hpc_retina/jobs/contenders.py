@@ -9,7 +9,7 @@ import pandas as pd
 from hpc_retina.errors import UserError
 from hpc_retina.quality.comparison import FLOOR
 from hpc_retina.quality.overlap import met_by
-from hpc_retina.store import runs
+from hpc_retina.store.lineage import run_behind
 from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, read_manifest
 from hpc_retina.store.tables import describe_where
@@ -32,15 +32,9 @@ def open_contenders(paths: Sequence[Path], where: Where, given: Sequence[Path]) 
     for number, path in enumerate(paths, 1):
         origin = read_manifest(path)["synthetic"]
         own = {k: v for k, v in where.items() if not origin or k == origin["condition"]}
-        found = None
-        if origin:
-            near = path.resolve() / origin["run"]
-            candidates = offered + ([Run(near)] if (near / runs.MANIFEST).exists() else [])
-            whole = (run for run in candidates if run.seen and (run.path / runs.SCREEN).exists())
-            found = next((run for run in whole if run.identity == origin["model"]), None)
         taken = path.name in (FLOOR, *(other.name for other in contenders))
         name = f"{path.name} ({number})" if taken else path.name
-        contenders.append(Contender(name, ImageSet(path, own), found))
+        contenders.append(Contender(name, ImageSet(path, own), run_behind(path, offered)))
     for run in offered:
         if not any(one.run and one.run.identity == run.identity for one in contenders):
             raise UserError(f"{run.path} drew none of these sets, or has lost its patient_data.")

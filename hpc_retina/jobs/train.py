@@ -22,6 +22,7 @@ from hpc_retina.settings.methods import config_class, resolve_config
 from hpc_retina.settings.train import TrainSettings
 from hpc_retina.store import pretrained, runs
 from hpc_retina.store.atomic import checksum, write_text
+from hpc_retina.store.lineage import run_behind
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.training.checkpoints import last_counters
 from hpc_retina.training.data import choose_data
@@ -108,10 +109,15 @@ class Training(Gang):
         method = METHODS[self.method]
         return fit(self.out, method, self.config, data, team, should_stop, checkpoint_s)
 
+    def _seen(self, data: TrainingData) -> list[runs.Seen]:
+        table = pd.concat([data.train.table, data.val.table])
+        behind = [run_behind(images.path) for images in self.sets if images.manifest["synthetic"]]
+        own = runs.Seen(list(table["patient"]), list(table.get("fingerprint", ())), None in behind)
+        return [own, *(run.seen for run in behind if run and run.seen)]
+
     def finish(self) -> None:
         (data, notes), counters = self._chosen, last_counters(self.out)
-        seen = pd.concat([data.train.table, data.val.table])
-        runs.write_seen(self.out, seen["patient"], seen.get("fingerprint", ()))
+        runs.write_seen(self.out, self._seen(data))
         method, validation = (
             METHODS[self.method],
             runs.validation_at(self.out, counters.kept_images),

@@ -7,6 +7,7 @@ from hpc_retina.store.pools import Pool
 from hpc_retina.store.tables import class_name, labelled
 
 MAX_CLASSES = 50
+_NO_LABELS = ("id", "patient", "split", "source", "fingerprint")
 
 Label = int | str
 
@@ -14,6 +15,8 @@ Label = int | str
 def classes_of(train: Pool, name: str, flag: str) -> list[Label]:
     if name not in train.table:
         raise UserError(f"There is no column {name}. {suggest(name, train.table.columns)}")
+    if name in _NO_LABELS:
+        raise UserError(f"{name} is no label. Give {flag} a column such as quality or dr_grade.")
     column = train.table[name]
     classes = sorted(set(column[labelled(column)].tolist()))
     if len(classes) < 2:

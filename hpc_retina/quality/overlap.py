@@ -27,5 +27,9 @@ def met_by(table: pd.DataFrame, runs: Iterable[Run]) -> np.ndarray:
     if SEEN_BY_ENHANCER in table:
         met |= table[SEEN_BY_ENHANCER].to_numpy(bool)
     for run in runs:
-        met |= overlaps(table, *run.seen) if run.seen else True
+        if not (seen := run.seen):
+            return np.ones_like(met)
+        met |= overlaps(table, seen.patients, seen.fingerprints)
+        if seen.others:
+            met |= (table["split"] != "test").to_numpy()
     return met

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,16 @@ REPORT = "report.html"
 PATIENT_DATA = "patient_data"
 SEEN = f"{PATIENT_DATA}/seen.json"
 SCREEN = f"{PATIENT_DATA}/screen.safetensors"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a model was fitted or selected on, itself or through the generator of its images."""
+
+    patients: list[str]
+    fingerprints: list[str]
+    others: bool
+    """Whether there may be more, behind a synthetic set whose run was not found."""
 
 
 class Run:
@@ -43,20 +54,18 @@ class Run:
             )
 
     @cached_property
-    def seen(self) -> tuple[list[str], list[str]] | None:
-        """The patients, and the images' fingerprints, that the model was fitted or selected on.
-
-        None for a run that was shared without its patient data.
-        """
+    def seen(self) -> Seen | None:
+        """None for a run that was shared without its patient data."""
         if not (self.path / SEEN).exists():
             return None
         seen = read_json(self.path / SEEN)
-        check_format(self.path / SEEN, seen.get("format"))
-        return seen["patients"], seen["fingerprints"]
+        check_format(self.path / SEEN, seen.pop("format", None))
+        return Seen(**seen)
 
     def seen_notes(self) -> list[str]:
         if self.seen:
-            return []
+            behind = f"The patients behind {self.path}'s synthetic training images are not known"
+            return [f"{behind}, so only the test split is scored."] if self.seen.others else []
         return [
             f"{self.path} has no {SEEN}, so any image may be one that it trained on, and none "
             "can be scored."
@@ -81,10 +90,14 @@ def model_intact(path: Path) -> bool:
     return model.exists() and checksum(model) == read_manifest(path)["model_sha256"]
 
 
-def write_seen(path: Path, patients: Iterable[str], fingerprints: Iterable[str]) -> None:
-    (path / SEEN).parent.mkdir(mode=0o750, exist_ok=True)
-    seen = {"patients": sorted(set(patients)), "fingerprints": sorted(set(fingerprints) - {""})}
-    write_json(path / SEEN, {"format": FORMAT, **seen})
+def write_seen(path: Path, parts: Sequence[Seen]) -> None:
+    (path / PATIENT_DATA).mkdir(mode=0o750, exist_ok=True)
+    whole = Seen(
+        sorted({patient for part in parts for patient in part.patients}),
+        sorted({code for part in parts for code in part.fingerprints if code}),
+        any(part.others for part in parts),
+    )
+    write_json(path / SEEN, {"format": FORMAT, **asdict(whole)})
 
 
 def finish_run(path: Path, facts: Mapping[str, Any]) -> None:

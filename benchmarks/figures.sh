@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Makes the figures of docs/figures.md:  benchmarks/figures.sh FUNDUS_DATA OUT [STAGE...]
+# Repeating it does only what is left. Each command uses one core, so that times are comparable.
+set -euo pipefail
+export OMP_NUM_THREADS=1
+data=$(realpath "$1") here=$(dirname "$(realpath "$0")")
+mkdir -p "$2" && cd "$2" && shift 2
+tables=("$data"/eyepacs/labels/Label_EyeQ_*.csv)
+
+sets() {
+  for size in 64 128; do
+    hpc-retina ingest "$data/eyepacs_200px" --labels "${tables[@]}" --size $size --out "eyeq$size"
+  done
+  for name in idrid drive; do
+    hpc-retina ingest "$data/$name" --dataset $name --size 512 --out "$name"
+  done
+}
+
+restore() { # restore NAME CLEAN_SET DEGRADE_FLAGS...
+  hpc-retina degrade --data "$2" "${@:3}" --out "$1-degraded"
+  hpc-retina enhance enhancer --data "$1-degraded" --out "$1-restored"
+  hpc-retina assess "$1-restored" --input "$1-degraded" --reference "$2" --out "$1-results"
+}
+
+enhancement() {
+  hpc-retina train enhancer --preset cpu --data eyeq128 --out enhancer
+  hpc-retina train grader --preset cpu --data eyeq128 --out quality
+  hpc-retina grade quality --data eyeq128 --where split=test --out quality-results
+  for kind in standard cataract blink; do
+    restore $kind eyeq128 --kind $kind --where quality=good split=test
+  done
+  hpc-retina enhance enhancer --data eyeq128 --where split=test --out enhanced
+  hpc-retina assess enhanced --input eyeq128 --quality-grader quality --out enhanced-results
+  hpc-retina enhance enhancer --data idrid --where has_optic_disc=true --out clean-idrid
+  hpc-retina assess clean-idrid --input idrid --out clean-idrid-results
+  restore idrid idrid --where has_optic_disc=true
+  restore drive drive --where split=test
+}
+
+draw() { # draw NAME METHOD TRAIN_FLAGS...
+  hpc-retina train "${@:2}" --data eyeq64 --where quality=good,usable --out "$1-run"
+  hpc-retina generate "$1-run" --count 1000 --out "$1"
+}
+
+synthesis() { # each baseline's --images fill the time that the cpu preset takes
+  draw gan gan --preset cpu
+  draw kaplan-gan gan --preset kaplan --images KG
+  draw vae vae --preset cpu
+  draw kaplan-vae vae --preset kaplan --images KV
+  hpc-retina assess gan kaplan-gan vae kaplan-vae --reference eyeq64 --sample 300 --out synthesis-results
+}
+
+controls() {
+  python "$here/controls.py" eyeq64 gan-run drive
+  hpc-retina assess blurred shuffled collapsed --reference eyeq64 --where quality=good,usable --sample 300 --out controls-results
+}
+
+classes() {
+  hpc-retina train gan --preset cpu --condition quality --images 60000 --data eyeq64 --out classes-run
+  hpc-retina generate classes-run --count 900 --mix equal --out classes
+  grader=(hpc-retina train grader --preset cpu --size 64)
+  "${grader[@]}" --data eyeq64 --out on-real
+  "${grader[@]}" --data classes --out on-synthetic
+  "${grader[@]}" --data eyeq64 classes --out on-both
+  hpc-retina grade on-real --data classes --out classes-results
+  for run in on-real on-synthetic on-both; do
+    hpc-retina grade $run --data eyeq64 --where split=test --out "$run-results"
+  done
+}
+
+for stage in ${@:-sets enhancement synthesis controls classes}; do "$stage"; done

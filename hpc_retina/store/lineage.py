@@ -1,0 +1,19 @@
+"""From a synthetic set back to the run that drew it, which knows the patients behind it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpc_retina.store import runs, sets
+from hpc_retina.store.runs import Run
+
+
+def run_behind(path: Path, offered: Sequence[Run] = ()) -> Run | None:
+    """One of `offered`, or the run where the set left it, if that still has its patient data."""
+    if not (origin := sets.read_manifest(path)["synthetic"]):
+        return None
+    near = path.resolve() / origin["run"]
+    present = (near / runs.MANIFEST).exists() and runs.model_intact(near)
+    for run in [*offered, *([Run(near)] if present else [])]:
+        if run.identity == origin["model"] and run.seen and (run.path / runs.SCREEN).exists():
+            return run
+    return None
