@@ -121,3 +121,10 @@ def test_a_set_moved_from_its_run_falls_back_on_test_patients(real, drawn, train
 def test_too_few_unseen_patients_are_refused(data, drawn, tmp_path):
     with pytest.raises(UserError, match="Too few images"):
         assess(drawn, reference=data, features=False, out=tmp_path)
+
+
+def test_the_reference_keeps_the_trainings_filter_beside_the_users(real, trained, tmp_path):
+    drawn = generate(trained("gan", where="quality=good"), count=12, out=tmp_path / "drawn")
+    out = assess(drawn, reference=real, features=False, where="split=test", out=tmp_path / "out")
+    expected = table_of(real).query("quality == 0 and split == 'test'")
+    assert json_of(out / "metrics.json")["images"]["real"] == len(expected)

@@ -9,8 +9,9 @@ from support import ROOT, write_eyes, write_files
 
 from hpc_retina import UserError, generate, ingest, train
 from hpc_retina.cli.main import main
-from hpc_retina.cluster import scheduler
+from hpc_retina.cluster import scheduler, submission
 from hpc_retina.cluster.claims import Claim
+from hpc_retina.cluster.orders import Order
 from hpc_retina.settings.command import Placement
 from hpc_retina.settings.commands import COMMANDS
 from hpc_retina.settings.methods import CONFIGS
@@ -63,6 +64,8 @@ def test_every_flag_has_its_help(command, capsys):
         ("train gan --data {out} --out {out}", "does not exist"),
         ("train grader --data {data} --out {out} --preset smoke --target sex", "no column sex"),
         ("train grader --data {data} --out {out} --backbone ./weights", "does not exist"),
+        ("train gan --data {data} --out {out} --condition laterality", "mirrored at random"),
+        ("train gan --data {data} --out {out} --condition patient", "is no label"),
         ("ingest {out} --out {out}", "does not exist"),
         ("export {data} --out {data}/shards", "files that this command did not make"),
         ("generate {data} --out {out} --count 0", "--count: Input should be greater than 0"),
@@ -164,3 +167,13 @@ def test_a_sweep_is_an_array_and_a_finaliser(trained, tmp_path, capsys):
     assert "--gres=gpu:a100:1" in array
     assert "--dependency=afterany:" in finaliser
     assert "--gres" not in finaliser
+
+
+def test_a_job_whose_attempt_was_given_up_does_no_work(tmp_path):
+    given_up = Claim.take(tmp_path, None, "train")
+    given_up.end("sbatch timed out")
+    successor, done = Claim.take(tmp_path, given_up, "train"), []
+    with pytest.raises(SystemExit, match="given up"):
+        submission._as_job(Order(given_up, 1), lambda: done.append("old"))
+    submission._as_job(Order(successor, 1), lambda: done.append("new"))
+    assert done == ["new"]

@@ -82,7 +82,8 @@ def test_a_training_photograph_under_another_name_is_not_scored(
 
 def test_a_column_of_words_can_be_the_target(data, trained, tmp_path):
     out = grade(trained("grader", target="Laterality"), data=data, out=tmp_path)
-    assert set(pd.read_csv(out / "grades.csv")["predicted"]) <= {"left", "right"}
+    assert set(pd.read_csv(out / "grades.csv")["predicted"]) == {"left", "right"}
+    assert json_of(out / "metrics.json")["scores"]["auroc"]["value"] > 0.9
     assert "quadratic_kappa" not in json_of(out / "metrics.json")["scores"]
 
 

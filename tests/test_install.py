@@ -51,7 +51,10 @@ def test_an_installed_package_runs_the_demo_and_finds_what_it_ships(way, tmp_pat
     assert json_of(demo / "phantoms/set.json")["count"] == 241
     assert json_of(demo / "synthetic-phantoms/set.json")["count"] == 256
     assert (
-        json_of(demo / "assessment/metrics.json")["measures"]["psnr"]["gain_over_input"]["low"] > 0
+        json_of(demo / "enhancement-results/metrics.json")["measures"]["psnr"]["gain_over_input"][
+            "low"
+        ]
+        > 0
     )
     assert command("demo").count("Already finished") == printed.count("$ hpc-retina")
 

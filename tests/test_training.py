@@ -88,6 +88,8 @@ def test_other_settings_or_data_are_refused_by_name(data, trained):
     run = trained("vae")
     with pytest.raises(UserError, match="seed was 0 and is now 1"):
         train("vae", data=data, preset="smoke", seed=1, out=run)
+    with pytest.raises(UserError, match="images was 256 and is now 128"):
+        train("vae", data=data, preset="smoke", images=128, out=run)
     with pytest.raises(UserError, match=r"input \(data\)"):
         train("vae", data=[data, data], preset="smoke", out=run)
 
@@ -106,6 +108,8 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_a_good_checkpoint(data, tmp_
     tensors, _ = read_tensors(checkpoints.saved(tmp_path)[-1])
     assert all(tensor.isfinite().all() for tensor in tensors.values())
     assert not (tmp_path / "model.safetensors").exists()
+    train("vae", data=data, preset="smoke", images=128, out=tmp_path)
+    assert json_of(tmp_path / "run.json")["model_images"] == 128
 
 
 @pytest.mark.parametrize("method", CONFIGS)
@@ -117,9 +121,39 @@ def test_no_test_image_is_read(method, data, tmp_path, monkeypatch):
 
 
 def test_the_model_kept_is_the_best_on_validation(data, tmp_path):
-    run = train("vae", data=data, preset="smoke", validations=16, rate=0.02, out=tmp_path)
-    losses = {r["images_seen"]: r["val_distance"] for r in read_metrics(run) if "val_distance" in r}
-    assert json_of(run / "run.json")["model_images"] == min(losses, key=losses.get)
+    run = train(
+        "grader", data=data, preset="smoke", target="dr_grade", validations=16, out=tmp_path
+    )
+    losses = {r["images_seen"]: r["val_loss"] for r in read_metrics(run) if "val_loss" in r}
+    assert json_of(run / "run.json")["model_images"] == min(losses, key=losses.get) < 512
+
+
+def test_a_model_without_checkpoints_is_not_trained_over(data, trained, tmp_path):
+    run = shutil.copytree(trained("vae"), tmp_path / "run", ignore=lambda *_: ["checkpoints"])
+    with pytest.raises(UserError, match="no checkpoint to continue from"):
+        train("vae", data=data, preset="smoke", images=400, out=run)
+    assert weights(run) == weights(trained("vae"))
+
+
+def test_a_run_that_ran_out_of_memory_at_once_takes_other_settings(data, tmp_path, monkeypatch):
+    def step(self, batch, step):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Vae, "step", step)
+        with pytest.raises(UserError, match="Lower --batch-size"):
+            train("vae", data=data, preset="smoke", out=tmp_path)
+    assert load_model(train("vae", data=data, preset="smoke", size=16, out=tmp_path)).size == 16
+
+
+def test_an_unfinished_run_can_be_ended_where_it_is(data, tmp_path):
+    words = ["--data", data, "--preset", "smoke", "--out", tmp_path]
+    with start("train", "vae", *words, "--images", 10**6) as process:
+        wait_for(lambda: read_metrics(tmp_path))
+        process.terminate()
+    facts = json_of(train("vae", data=data, preset="smoke", images=8, out=tmp_path) / "run.json")
+    assert facts["model_images"] == facts["images_seen"] > 8
+    assert facts["validation"]
 
 
 def test_settings_come_from_the_preset_then_the_file_then_flags(tmp_path):

@@ -93,6 +93,11 @@ class Claim:
         # A file of its own: a job can end while its submitter is still recording its ids.
         write_json(self.path.with_suffix(".ended"), {"failure": failure})
 
+    def stands(self) -> bool:
+        """Whether it has neither ended nor been taken over."""
+        newest = Claim.newest(self.out)
+        return bool(newest and newest.slurm_name == self.slurm_name and not newest.ended)
+
     def alive(self) -> bool:
         """Raises SchedulerSilent where that cannot be told."""
         out = self.out

@@ -49,6 +49,7 @@ def run_gang_in_job(order: Order, warning_s: int) -> None:
                 _stand_by(order, _slurm_node(order))
             return
         with order.ending_on_error():
+            order.forget_errors()  # of the stay before a requeue
             node = _slurm_node(order)
             try:
                 gang = order.begin()

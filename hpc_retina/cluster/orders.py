@@ -67,6 +67,9 @@ class Order:
             traceback.print_exception(error)
         write_text(self.private / "errors" / f"{secrets.token_hex(4)}.txt", describe(error))
 
+    def forget_errors(self) -> None:
+        shutil.rmtree(self.private / "errors", ignore_errors=True)
+
     def errors(self) -> list[str]:
         """Oldest first: later ones are often its consequences."""
         files = sorted((self.private / "errors").glob("*.txt"), key=lambda f: f.stat().st_mtime_ns)

@@ -18,7 +18,7 @@ def _pin_path(work: Work) -> Path:
 
 def pin(work: Work, recipe: Mapping[str, Any]) -> None:
     """Record `recipe`. One without `inputs`, which do not exist yet, keeps any recorded ones."""
-    earlier = {} if _blank(work.out) else _pinned(work) or {}
+    earlier = {} if _blank(work) else _pinned(work) or {}
     write_json(_pin_path(work), {**earlier, **recipe, "format": FORMAT})
 
 
@@ -31,8 +31,10 @@ def _pinned(work: Work) -> dict[str, Any] | None:
     return recipe
 
 
-def _blank(out: Path) -> bool:
-    return not any(entry.name != JOB for entry in out.glob("[!.]*"))
+def _blank(work: Work) -> bool:
+    if not any(entry.name != JOB for entry in work.out.glob("[!.]*")):
+        return True
+    return (_pinned(work) or {}).get("command") == work.command and work.made_nothing()
 
 
 def check_repeat(work: Work, recipe: Mapping[str, Any], *, in_progress: bool = False) -> None:
@@ -41,14 +43,15 @@ def check_repeat(work: Work, recipe: Mapping[str, Any], *, in_progress: bool = F
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give --out a folder.")
     recorded = _pinned(work)
-    if _blank(out) and not in_progress:  # an attempt that made nothing binds nobody
+    if _blank(work) and not in_progress:  # an attempt that made nothing binds nobody
         recorded = work.recorded_recipe()
     if recorded is None:
-        if _blank(out):
+        if _blank(work):
             return
         raise UserError(f"{out} holds files that this command did not make. Choose a new --out.")
     wanted = json.loads(json.dumps(recipe))
-    if differences := list(_differences(recorded, wanted, () if in_progress else work.may_rise)):
+    free = () if in_progress or recorded["command"] != work.command else work.may_differ()
+    if differences := list(_differences(recorded, wanted, free)):
         state = "is being made" if in_progress else "was made"
         raise UserError(
             f"{work.options.out} {state} in another way: {'; '.join(differences)}.\n"
@@ -57,14 +60,14 @@ def check_repeat(work: Work, recipe: Mapping[str, Any], *, in_progress: bool = F
 
 
 def _differences(
-    recorded: Mapping[str, Any], wanted: Mapping[str, Any], may_rise: Collection[str]
+    recorded: Mapping[str, Any], wanted: Mapping[str, Any], free: Collection[str]
 ) -> Iterator[str]:
     if recorded["command"] != wanted["command"]:
         yield f"by `{recorded['command']}`, not `{wanted['command']}`"
         return
     for name, value in wanted["settings"].items():
         before = recorded["settings"].get(name)
-        if before != value and not (name in may_rise and value > before):
+        if before != value and name not in free:
             yield f"{name} was {json.dumps(before)} and is now {json.dumps(value)}"
             if name == "method":  # every other setting follows from it
                 return

@@ -74,17 +74,18 @@ def submit(work: Work, order: Order, profile: Profile, after: list[str]) -> None
         folder.unlink(missing_ok=True)
         folder.symlink_to(order.logs)
     first = _executor(folder, _main_options(work, profile, order.workers, claim.slurm_name, after))
+    as_job = partial(_as_job, order)
     try:
         if isinstance(work, Gang):
             task = partial(run_gang_in_job, order, _warning_s(profile))
-            job_ids = [first.submit(_as_job, task).job_id]
+            job_ids = [first.submit(as_job, task).job_id]
         else:
             tasks = [Task(order, number).run_in_array for number in range(order.workers)]
-            array = first.map_array(_as_job, tasks)[0]
+            array = first.map_array(as_job, tasks)[0]
             job_ids = [array.job_id.partition("_")[0]]
             last = _executor(folder, _finaliser_options(profile, claim.slurm_name, job_ids))
             try:
-                job_ids.append(last.submit(_as_job, partial(finalise_in_job, order)).job_id)
+                job_ids.append(last.submit(as_job, partial(finalise_in_job, order)).job_id)
             except BaseException:
                 scheduler.cancel(job_ids[0])  # nothing would ever finish it
                 raise
@@ -104,7 +105,10 @@ def check_slurm_is_here() -> None:
         )
 
 
-def _as_job(task: Callable[[], None]) -> None:
+def _as_job(order: Order, task: Callable[[], None]) -> None:
+    # sbatch can time out, or be interrupted, after Slurm has taken the job.
+    if not order.claim.stands():
+        sys.exit("hpc-retina: this job's attempt was given up, so it leaves the folder alone.")
     try:
         task()
     except Exception as error:

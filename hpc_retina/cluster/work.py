@@ -1,7 +1,7 @@
 """The two shapes of work. A command subclasses one of them and needs no cluster code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,8 +27,6 @@ class Work(ABC):
     """What `progress` counts."""
     uses_torch: ClassVar[bool] = False
     """Whether a worker can use a GPU and several cores."""
-    may_rise: ClassVar[tuple[str, ...]] = ()
-    """The settings that a repeat may raise, to extend the folder."""
 
     @property
     def out(self) -> Path:
@@ -56,6 +54,14 @@ class Work(ABC):
 
     @abstractmethod
     def finished(self) -> bool: ...
+
+    def may_differ(self) -> Collection[str]:
+        """The settings that this repeat may have changed, and still continue the folder."""
+        return ()
+
+    def made_nothing(self) -> bool:
+        """Whether the files of earlier attempts hold no work, so that any settings may follow."""
+        return False
 
     def prepare(self) -> None:  # noqa: B027
         """Runs once for each submission, after the folder is claimed and before any worker."""

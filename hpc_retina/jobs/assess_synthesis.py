@@ -88,13 +88,14 @@ class SynthesisAssessment(TableSweep):
                     f"`{recipe['command']}` command as --input."
                 )
         counts = [sum(one.images.shard_counts.values()) for one in self.contenders]
+        sampled = scored[self._sample_ranks(len(scored))]
         if (
             not len(scored)
-            or sample_size(reference.table["patient"][scored], *counts) < LEAST_SAMPLE
+            or sample_size(reference.table["patient"][sampled], *counts) < LEAST_SAMPLE
         ):
             raise UserError(
                 f"Too few images: each set needs {LEAST_SAMPLE}, and the reference twice that from "
-                f"several unseen patients; it has {len(scored):,}.\n{notes[-1]}"
+                f"several unseen patients; it has {len(sampled):,}.\n{notes[-1]}"
             )
         return {
             "sets": [one.images.identity for one in self.contenders],
@@ -115,8 +116,12 @@ class SynthesisAssessment(TableSweep):
             counts = self.contenders[source].images.shard_counts
             total, before = sum(counts.values()), sum(n for s, n in counts.items() if s < shard)
             ranks = before + np.arange(len(table))
-        sample = np.random.default_rng(0).choice(total, min(total, self.options.sample), False)
-        return np.isin(ranks, sample)
+        return np.isin(ranks, self._sample_ranks(total))
+
+    def _sample_ranks(self, total: int) -> np.ndarray:
+        return np.sort(
+            np.random.default_rng(0).choice(total, min(total, self.options.sample), False)
+        )
 
     def measure(self, source: int, shard: int) -> pd.DataFrame:
         images, size, real = self.sources()[source], self._size, source == len(self.contenders)
@@ -152,7 +157,8 @@ class SynthesisAssessment(TableSweep):
             scores, nearest = map(
                 np.concatenate,
                 zip(
-                    *(screen.closest([read(at) for at in batch]) for batch in batches), strict=True
+                    *(screen.closest([images.image(at) for at in batch]) for batch in batches),
+                    strict=True,
                 ),
             )
             rows["copy_score"], rows["closest"] = scores, [screen.ids[row] for row in nearest]
@@ -199,6 +205,7 @@ class SynthesisAssessment(TableSweep):
                     "threshold": screens[one.name].threshold,
                     "redrawn": (one.images.manifest["synthetic"] or {}).get("redrawn"),
                     "against": "its training images" if one.run else "the reference's train split",
+                    "training_known": bool(one.run),
                 }
                 for one in self.contenders
                 if one.name in screens

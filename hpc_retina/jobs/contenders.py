@@ -47,17 +47,18 @@ def open_reference(
     """The set, the positions in it that may be scored, and sentences that say why."""
     known = [one.run for one in contenders if one.run]
     notes = []
-    if not where and known:
+    if known:
         filters = [run.manifest["recipe"]["settings"]["where"] for run in known]
-        labels = {k: v for k, v in filters[0].items() if k in ("quality", "dr_grade")}
+        labels = {k: v for k, v in filters[0].items() if k in {"quality", "dr_grade"} - {*where}}
         columns = ImageSet(path).table
-        where = {
+        inherited = {
             name: values
             for name, values in labels.items()
             if all(other.get(name) == values for other in filters) and columns[name].max() >= 0
         }
-        if where:
-            notes.append(f"The reference is filtered as training was: {describe_where(where)}.")
+        where = {**inherited, **where}
+        if inherited:
+            notes.append(f"The reference is filtered as training was: {describe_where(inherited)}.")
     images = ImageSet(path, where)
     table, met = images.table, met_by(images.table, known)
     notes.append(

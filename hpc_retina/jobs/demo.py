@@ -34,7 +34,11 @@ def demo(**options: Any) -> Path:
 
     def run(command: str, *arguments: Any, to: str, **flags: Any) -> Path:
         flags["out"] = out / to
-        words = [command, *arguments, *(word for k, v in flags.items() for word in (flag(k), v))]
+        words = [
+            command,
+            *arguments,
+            *(word for item in flags.items() for word in _flag_words(*item)),
+        ]
         say(f"\n$ hpc-retina {shlex.join(map(_typed, words))}")
         given = [list(arguments)] if command == "ingest" else arguments
         getattr(hpc_retina, command)(*given, **flags)
@@ -42,14 +46,29 @@ def demo(**options: Any) -> Path:
 
     data = run("ingest", photographs, real, labels=labels, size=64, to="phantoms")
     short = {"data": data, "preset": "cpu", "validations": 4}
-    gan = run("train", "gan", **short, images=8000, batch_size=16, width=8, workers=2, to="gan")
-    run("generate", gan, count=256, to="synthetic-phantoms")
+    gan = run(
+        "train",
+        "gan",
+        **short,
+        images=12_000,
+        width=16,
+        discriminator_width=16,
+        workers=2,
+        to="gan",
+    )
+    drawn = run("generate", gan, count=256, to="synthetic-phantoms")
+    realism = run("assess", drawn, reference=data, features=False, to="synthesis-results")
     enhancer = run("train", "enhancer", **short, images=1600, size=64, to="enhancer")
     degraded = run("degrade", data=data, where="quality=good", to="degraded")
     enhanced = run("enhance", enhancer, data=degraded, to="enhanced")
-    assessment = run("assess", enhanced, input=degraded, reference=data, to="assessment")
-    say(f"\nDone. Open these reports in a browser:\n{gan}/report.html\n{assessment}/report.html")
+    assessment = run("assess", enhanced, input=degraded, reference=data, to="enhancement-results")
+    say("\nDone. Open these reports in a browser:")
+    say("\n".join(str(folder / "report.html") for folder in (gan, realism, assessment)))
     return out
+
+
+def _flag_words(name: str, value: Any) -> list[Any]:
+    return [flag(f"no_{name}")] if value is False else [flag(name), value]
 
 
 def _typed(word: Any) -> str:

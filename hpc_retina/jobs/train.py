@@ -1,6 +1,6 @@
 """`train`: fit one method to one or more sets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -24,7 +24,7 @@ from hpc_retina.store import pretrained, runs
 from hpc_retina.store.atomic import checksum, write_text
 from hpc_retina.store.lineage import run_behind
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.training.checkpoints import last_counters
+from hpc_retina.training import checkpoints
 from hpc_retina.training.data import choose_data
 from hpc_retina.training.loop import fit
 from hpc_retina.training.team import Team
@@ -53,7 +53,6 @@ class Training(Gang):
     backbone: Path | None
 
     command = "train"
-    may_rise = ("images",)
 
     @cached_property
     def sets(self) -> list[ImageSet]:
@@ -87,6 +86,17 @@ class Training(Gang):
         long_enough = recipe is not None and recipe["settings"]["images"] >= self.config.images
         return long_enough and runs.model_intact(self.out)
 
+    def may_differ(self) -> Collection[str]:
+        """A run can be made longer, and one that is unfinished can be ended early."""
+        recipe = self.recorded_recipe()
+        return (
+            ["images"] if not recipe or recipe["settings"]["images"] <= self.config.images else []
+        )
+
+    def made_nothing(self) -> bool:
+        trained = any(int(checkpoint.stem) for checkpoint in checkpoints.saved(self.out))
+        return not (trained or (self.out / runs.MODEL).exists() or self.recorded_recipe())
+
     def check_workers(self, workers: int) -> None:
         if workers > self.config.batch_size:
             raise UserError(
@@ -95,10 +105,17 @@ class Training(Gang):
             )
 
     def prepare(self) -> None:
+        if self.made_nothing():
+            checkpoints.checkpoint_path(self.out, 0).unlink(missing_ok=True)
         settings = self.config.model_dump(mode="json", exclude_none=True)
         write_text(self.out / runs.CONFIG, tomli_w.dumps({"method": self.method, **settings}))
 
     def plan(self) -> list[str]:
+        if (self.out / runs.MODEL).exists() and not checkpoints.saved(self.out):
+            raise UserError(
+                f"{self.out} has a model but no checkpoint to continue from.\n"
+                "Restore its checkpoints folder, or train into a new --out."
+            )
         return [f"Training {self.method} for {self.config.images:,} images.", *self._chosen[1]]
 
     def progress(self) -> tuple[int, int]:
@@ -116,7 +133,7 @@ class Training(Gang):
         return [own, *(run.seen for run in behind if run and run.seen)]
 
     def finish(self) -> None:
-        (data, notes), counters = self._chosen, last_counters(self.out)
+        (data, notes), counters = self._chosen, checkpoints.last_counters(self.out)
         runs.write_seen(self.out, self._seen(data))
         method, validation = (
             METHODS[self.method],
@@ -126,6 +143,7 @@ class Training(Gang):
             "method": self.method,
             "size": data.size,
             "images_seen": counters.images_seen,
+            "schedule_images": counters.schedule_images,
             "model_images": counters.kept_images,
             "validation": validation,
             "warnings": method.warnings(validation),

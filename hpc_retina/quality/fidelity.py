@@ -1,7 +1,7 @@
 """Full-reference fidelity: PSNR, SSIM and MS-SSIM.
 
 Each takes two (N, C, H, W) batches in [0, 1] and gives a differentiable score per image, in
-float32 whatever the autocast state. A `mask`, (N, H, W) or (N, 1, H, W), confines the score to the
+float32. A `mask`, (N, H, W) or (N, 1, H, W), confines the score to the
 field of view: the black corners agree in any two photographs and would flatter it.
 """
 
@@ -74,8 +74,7 @@ def _window_filter(images: Tensor) -> Tensor:
     planes = images.contiguous().flatten(0, 1)
     count = len(planes)
     taps = _window(planes.device).expand(count, 1, 1, WINDOW)
-    with torch.autocast(planes.device.type, enabled=False):
-        planes = F.conv2d(F.conv2d(planes, taps, groups=count), taps.mT, groups=count)
+    planes = F.conv2d(F.conv2d(planes, taps, groups=count), taps.mT, groups=count)
     return planes.unflatten(0, images.shape[:2])
 
 

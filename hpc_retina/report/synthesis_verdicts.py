@@ -55,6 +55,7 @@ def _copies(facts: Mapping[str, Any], name: str) -> tuple[Judgement, str]:
     )
     if copies["redrawn"]:
         text += f"; {copies['redrawn']:,} had been redrawn"
-    return "fails" if copies[
-        "flagged"
-    ] else "passes", f"{text}. This is evidence, and no guarantee."
+    if not (copies["flagged"] or copies["training_known"]):
+        return "missing", f"{text}, but it may have been trained on other images: see --runs."
+    judgement: Judgement = "fails" if copies["flagged"] else "passes"
+    return judgement, f"{text}. This is evidence, and no guarantee."

@@ -36,12 +36,18 @@ def fit(
     checkpoint_s: float = math.inf,
 ) -> bool:
     """Train from the newest checkpoint in `run`. True once the model is saved; False if stopped."""
-    with torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
+    with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
-        method = method_class(config, data).to(team.device)
-        method.optimizers = method.make_optimizers()
+        method = method_class(config, data)
+    try:
+        method.optimizers = method.to(team.device).make_optimizers()
         with closing(Loop(run, State(method), team)) as loop:
             return loop.run(should_stop, checkpoint_s)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"The GPU ran out of memory with {config.batch_size} images of {data.size} px over "
+            f"{team.size} workers.\nLower --batch-size or --size, or use more GPUs."
+        ) from None
 
 
 class Loop:
@@ -93,15 +99,15 @@ class Loop:
                 if order == _STOP and done < total:
                     return False
         if self.team.leads:
+            if self.state.counters.validated_images < self.images_seen:  # the run was cut shorter
+                self._checkpoint(validating=True)
             save_model(self.folder, self.state.kept)
         return True
 
     def _step(self, batch: Mapping[str, Tensor]) -> None:
         size, team = self.config.batch_size, self.team
         seeds = np.random.SeedSequence(self.config.seed, spawn_key=[0, self.images_seen])
-        shared, own = seeds.generate_state(team.rank + 2, np.uint64)[[0, -1]].tolist()
-        self.noise.manual_seed(shared)
-        torch.manual_seed(own)  # for layers that draw by themselves, such as dropout
+        self.noise.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
         step = Step(
             number=self.images_seen // size,
             progress=min(1.0, self.images_seen / self.state.counters.schedule_images),
@@ -155,11 +161,13 @@ class Loop:
         method.train()
 
     def _diverged(self, what: str) -> UserError:
+        saved = self.saved_images
+        ending = f" To keep the best model so far, repeat with --images {saved}." if saved else ""
         return UserError(
             f"{self.folder}: training diverged. By {self.images_seen:,} images, {what}.\n"
             f"The last good checkpoint is "
             f"{checkpoints.checkpoint_path(self.folder, self.saved_images)}.\n"
-            "Train into a new --out with a lower learning rate or another --seed."
+            "Train into a new --out with a lower learning rate or another --seed." + ending
         )
 
     def close(self) -> None:

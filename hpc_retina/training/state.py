@@ -18,6 +18,7 @@ class Counters:
     schedule_images: int
     """The run's length at its first start."""
     images_seen: int = 0
+    validated_images: int = 0
     kept_images: int = 0
     """Where the kept model is from."""
     kept_score: float | None = None
@@ -60,6 +61,7 @@ class State:
     def offer(self, score: float | None) -> None:
         """Keep the current average unless an earlier one scored lower."""
         best = self.counters.kept_score
+        self.counters.validated_images = self.counters.images_seen
         if best is None or (score is not None and score < best):
             torch._foreach_copy_(self._kept, self._averaged)
             self.counters.kept_images, self.counters.kept_score = self.counters.images_seen, score

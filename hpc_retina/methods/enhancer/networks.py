@@ -78,7 +78,7 @@ class UNet(nn.Module):
             features = features + self.skips[level](skip, self.slope)
             features = self.decoder[level](features, self.slope)
         outputs: Tensor = self.head(features)
-        return outputs.float()
+        return outputs
 
 
 class Enhancer(Model):
@@ -134,9 +134,8 @@ class RelightingEnhancer(Enhancer):
         nn.init.zeros_(self.network.head.weight)
 
     def correction(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(images.device.type, enabled=False):
-            smoothed = self._smoothed(images, mask)
-            view = self._view(images, mask, smoothed)
+        smoothed = self._smoothed(images, mask)
+        view = self._view(images, mask, smoothed)
         raw = self.network(view)
         strength = 2 * field_mean(raw[:, :1], view[:, :1]).sigmoid()
         maps = stretch(shrink(raw[:, 1:] * strength, self.knots), self.view)
@@ -197,7 +196,7 @@ class Critic(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         scores: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last))
-        return scores[:, 0].float()
+        return scores[:, 0]
 
 
 def _within(values: Tensor, low: float, high: float) -> Tensor:

@@ -99,11 +99,14 @@ class Grading(Method[GraderConfig, Grader]):
     def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         config, labels = self.config, batch["labels"]
         set_rate(self.optimizers["grader"], config.rate * cosine(step.progress))
+        turning = config.target != "laterality"  # a mirrored left eye is a right one
         if self.frozen:
-            views = zip(batch["rows"].tolist(), (step.uniform() < 0.5).tolist(), strict=True)
+            mirrored = (step.uniform() < 0.5) & turning
+            views = zip(batch["rows"].tolist(), mirrored.tolist(), strict=True)
             features = torch.stack([self._remembered("train", *view) for view in views]).float()
         else:
-            images = crop_and_rotate(flip(to_unit(batch["images"]), step), step)
+            images = to_unit(batch["images"])
+            images = crop_and_rotate(flip(images, step), step) if turning else images
             features = self.model.features(images)
         kept = (step.uniform(features.shape[1]) >= config.dropout) / (1 - config.dropout)
         loss = self._loss(self.model.head(features * kept), labels)

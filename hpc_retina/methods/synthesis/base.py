@@ -24,7 +24,7 @@ from hpc_retina.store.runs import SCREEN
 
 SAMPLE_COUNT = 32
 COLLAPSED_VARIETY = 0.5
-_VALIDATION_COUNT = 512
+_VALIDATION_COUNT, _LEAST_TO_CHOOSE = 512, 30
 
 SynthesisConfigT = TypeVar("SynthesisConfigT", bound=SynthesisConfig)
 
@@ -74,6 +74,8 @@ class Synthesis(Method[SynthesisConfigT, Synthesiser]):
     def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
         if not config.condition:
             return []
+        if config.condition == "laterality":
+            raise UserError("Synthetic images are mirrored at random, so they have no laterality.")
         if config.architecture == "kaplan":
             raise UserError("The published networks take no --condition. Use another --preset.")
         return [describe_classes(data.train, config.condition, "--condition")]
@@ -96,7 +98,7 @@ class Synthesis(Method[SynthesisConfigT, Synthesiser]):
         return {"distance": energy_distance(fake, real), "variety": variety(fake, real)}
 
     def score(self, measures: Mapping[str, float]) -> float | None:
-        return measures.get("distance")
+        return measures["distance"] if len(self.val.pool) >= _LEAST_TO_CHOOSE else None
 
     @classmethod
     def warnings(cls, measures: Mapping[str, float]) -> list[str]:
