@@ -1,5 +1,8 @@
 import io
 import math
+import time
+import zipfile
+from pathlib import Path
 
 import openpyxl
 import pandas as pd
@@ -10,6 +13,10 @@ from PIL import Image
 from support import encoded, eye, json_of, skipped_of, table_of, write_eyes, write_files
 
 from hpc_retina import UserError, ingest, open_set
+from hpc_retina.fundus.catalogue import make_catalogue
+from hpc_retina.fundus.sources import Entry, Listing
+from hpc_retina.settings.dataset import Part
+from hpc_retina.settings.profile import Profile
 from hpc_retina.store.splits import SPLITS, settle_split, split_of
 
 NAMES = ["7_left.jpeg", "7_right.jpeg", "8_left.jpeg"]
@@ -42,6 +49,7 @@ def grades(out):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.upper(),
+        "Name:,Study 4\n" + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Image,,\nGraded in 2026, by two readers\n\n" + CLEAN.replace("\n", "\n,,\n") + "Total,3,2",
         CLEAN.replace("\n", ",,,\n") + CLEAN,
@@ -76,6 +84,8 @@ def test_a_workbook_with_a_title_notes_and_merged_patients(labelled):
         ("picture,quality\n7_left,0\n", "no header row"),
         ("image,quality\n9_left,0\n", "No row of table0.csv"),
         ('image,quality,site\n7_left,0,"a\n7_right,1,b\n', "never closed"),
+        ('image,quality,site\n7_left,0,"a\n7_right,1,b', "never closed"),
+        ("image,patient\n7_left,1.23457E+11\n", "an id in full"),
         ("image,qualité\n7_left,0\n".encode("cp1252"), "not UTF-8"),
         ("image,split\n7_left,train\n7_right,test\n", "Patient 7 would be in two splits"),
     ],
@@ -135,6 +145,7 @@ def test_columns_maps_headings_and_a_missing_one_is_an_error(labelled):
         ("17_LEFT.png", None, "17", "left"),
         ("site_a_17_right (2).png", None, "site_a_17", "right"),
         ("x/P9-OD-v2.png", r"^(?P<patient>[^-]+)-(?P<eye>O[DS])", "P9", "right"),
+        ("P9-OS.png", r"^([^-]+)-(?P<eye>O[DS])", "P9", "left"),
         ("x/P9/visit2.png", r"([^/]+)/[^/]+$", "P9", ""),
     ],
 )
@@ -219,3 +230,97 @@ def test_the_eyeq_recipe_takes_listed_photographs_with_their_official_split(tmp_
     assert grades(out) == {"7_left": [0, 0], "8_left": [2, 1]}
     assert json_of(out / "set.json")["splits"]["test"] == 1
     assert list(skipped_of(out)) == ["7_right.jpeg"]
+
+
+@pytest.mark.parametrize("root", ["", "D:\\study\\"])
+def test_the_row_of_an_absent_folder_lands_on_no_other_patient(root, labelled):
+    rows = ["p1/v1/left.png,1", "p2/v1/left.png,2", "p3/v1/left.png,3", "p3/v2/left.png,4"]
+    table = "path,level\n" + "".join(f"{root}{row}\n" for row in rows)
+    out = labelled(table, names=["p1/v1/left.png", "p2/v1/left.png", "p2/v2/left.png"])
+    assert list(table_of(out)["dr_grade"]) == [1, 2, -1]
+
+
+def test_the_column_that_tells_files_apart_is_the_one_joined(labelled):
+    table = "file,path,level\nleft.png,a/left.png,1\nleft.png,b/left.png,2\n"
+    out = labelled(table, names=["a/left.png", "b/left.png"])
+    assert list(table_of(out)["dr_grade"]) == [1, 2]
+
+
+@pytest.mark.parametrize("column", ["dr_grade=Adjudicatd", "file=Foto"])
+def test_a_mistyped_heading_is_not_replaced_by_a_usual_one(column, labelled):
+    with pytest.raises(UserError, match="No label table has a column"):
+        labelled("image,level,Adjudicated\n7_left,1,2\n", columns=column)
+
+
+def test_an_eye_without_a_row_follows_the_patient_of_the_other(labelled, capsys):
+    assert list(table_of(labelled("image,patient\n7_left,P31\n"))["patient"]) == ["P31", "P31", "8"]
+    assert "Patients read from file names: 2 (7_right.jpeg" in capsys.readouterr().out
+
+
+def test_a_list_of_people_beside_the_labels_stays_out_of_the_set(labelled):
+    out = labelled(CLEAN, "Name,Town\nZzyzx,Bath\n")
+    assert not any(b"Zzyzx" in file.read_bytes() for file in out.rglob("*.*"))
+
+
+def test_a_damaged_workbook_is_named(labelled):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as packed:
+        packed.writestr("[Content_Types].xml", "<Types/>")
+    with pytest.raises(UserError, match="cannot be opened as a workbook"):
+        labelled(buffer.getvalue(), suffix="xlsx")
+
+
+def listed(*names):
+    entries = [Entry(name, 1, 0, "/data/test/study", (Path(name),)) for name in names]
+    return Listing([Path("study")], entries)
+
+
+def test_a_photograph_without_a_mask_borrows_none():
+    listing = listed("a/left.png", "a/left_v.png", "b/left.png")
+    items = make_catalogue(listing, [], [Part(masks={"v": "{stem}_v", "w": "{stem}_w"})])
+    assert [list(item.masks) for item in items.items] == [["v"], []]
+    assert items.notes == ["No file fits the recipe's masks: w."]
+    listing = listed("a/left.png", "b/left.png", "drawn/a/left.png")
+    with pytest.raises(UserError, match=r"could belong to a/left\.png or b/left\.png"):
+        make_catalogue(listing, [], [Part(masks={"v": "drawn/*/{stem}"})])
+
+
+def test_masks_of_two_kinds_may_have_their_photograph_s_name():
+    part = Part(masks={"v": "v/{stem}", "d": "d/{stem}"})
+    (item,) = make_catalogue(listed("eyes/1.jpg", "m/v/1.png", "m/d/1.png"), [], [part]).items
+    assert [mask.name for mask in item.masks.values()] == ["m/v/1.png", "m/d/1.png"]
+
+
+def test_a_folder_above_the_source_decides_no_split():
+    parts = [Part(images=f"{split}/**", split=split) for split in ("test", "train")]
+    items = make_catalogue(listed("test/a/1.png", "train/b/2.png"), [], parts).items
+    assert [item.labels["split"] for item in items] == ["test", "train"]
+
+
+def test_a_pattern_that_would_lose_the_recipe_s_masks_is_refused(labelled):
+    with pytest.raises(UserError, match=r"--pattern: masks\.vessels"):
+        labelled(dataset="drive", pattern="^(.)")
+
+
+def test_folders_that_all_hold_the_same_names_join_in_linear_time(tmp_path):
+    folders = [f"p{n}/visit" for n in range(5000)]
+    rows = "".join(f'left.jpg,{folder}/left.jpg,1,"a,\nb\nc"\n' for folder in folders)
+    table = write_files(tmp_path, {"l.csv": f"file,path,level,notes\n{rows}"}) / "l.csv"
+    listing = listed(*(f"{f}/{name}" for f in folders for name in ("left.jpg", "left_v.png")))
+    given = [Entry(table.name, table.stat().st_size, 0, "", (table,))]
+    start = time.process_time()
+    items = make_catalogue(listing, given, [Part(masks={"v": "{stem}_v"})]).items
+    assert time.process_time() - start < 15
+    assert [(item.labels["dr_grade"], len(item.masks)) for item in items] == [(1, 1)] * 5000
+
+
+def test_a_profile_takes_a_numbered_account_and_names_a_misplaced_key():
+    assert Profile.check({"account": 4711}).account == "4711"
+    with pytest.raises(UserError, match=r"memory, above the line \[sbatch\]"):
+        Profile.check({"sbatch": {"memory": "32G"}})
+
+
+def test_pasted_spaces_wide_digits_and_failed_formulas_lose_no_label(labelled):
+    table = "image,eye,iop\na\u00a01,\uff2c,\uff11\uff14.5\nb,R,#DIV/0!\n"
+    found = table_of(labelled(table, names=["a 1.png", "b.png"]))
+    assert list(found["laterality"]) == ["left", "right"]
+    assert list(found["iop"]) == pytest.approx([14.5, math.nan], nan_ok=True)

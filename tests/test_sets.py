@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import zipfile
 from pathlib import PurePosixPath
@@ -12,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import images_of, json_of, table_of, write_eyes
+from support import cli, images_of, json_of, table_of, write_eyes
 from torch.utils.data import DataLoader
 
 from hpc_retina import UserError, export, ingest, open_set
@@ -113,3 +114,10 @@ def test_an_exported_name_is_its_own_and_cannot_leave_the_folder(one, other):
     assert not path.is_absolute()
     assert ".." not in path.parts
     assert (file_name(one) == file_name(other)) == (one == other)
+
+
+def test_an_export_names_its_files_in_utf8_whatever_the_locale(tmp_path):
+    out = ingest(write_eyes(tmp_path / "in", "café.png"), size=16, out=tmp_path / "set")
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    cli("export", out, "--out", tmp_path / "pngs", env=ascii_only)
+    assert (tmp_path / "pngs" / "images" / "café.png").exists()

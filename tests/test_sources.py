@@ -162,3 +162,19 @@ def test_a_moved_source_is_the_same_input_and_a_grown_one_is_not(tmp_path):
     ingest(moved, size=32, out=out)
     with pytest.raises(UserError, match=r"the input \(files\) is not the same"):
         ingest(write_eyes(moved, "a.png", "b.png"), size=32, out=out)
+
+
+def test_a_folder_that_may_not_be_entered_is_listed_as_skipped(tmp_path, monkeypatch):
+    folder = write_eyes(tmp_path / "in", "a.png", "locked/b.png", "x/@eaDir/a.png/T.png")
+    real_iterdir = Path.iterdir
+
+    def guarded(path):
+        if path.name == "locked":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return real_iterdir(path)
+
+    monkeypatch.setattr(Path, "iterdir", guarded)
+    write_files(folder, {"~$grades.xlsx": "open in Excel", "grades.csv": "image,level\na,2"})
+    out = ingest(folder, labels=folder, size=32, out=tmp_path / "set")
+    assert table_of(out)["dr_grade"].to_dict() == {"a": 2}
+    assert list(skipped_of(out)) == ["locked", "x/@eaDir/a.png/T.png"]

@@ -1,9 +1,11 @@
 """Everything that is known about the photographs before one is opened."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from hpc_retina.errors import UserError
 from hpc_retina.fundus.archives import Unusable
@@ -57,10 +59,7 @@ def make_catalogue(listing: Listing, given: Sequence[Entry], parts: Sequence[Par
         free = [e for e in listing.images if e not in items and _fits(e, part.images)]
         if not free:
             continue
-        masks = {entry: _find_masks(entry, part, everything) for entry in free}
-        for found in list(masks.values()):
-            for mask in found.values():
-                masks.pop(mask, None)
+        masks = _pair_masks(free, part, everything)
         index = FileIndex(masks)
         own = [t for t in given if _fits(t, part.labels)]
         own = own or [t for t in listing.tables if _fits(t, part.labels)]
@@ -76,7 +75,10 @@ def make_catalogue(listing: Listing, given: Sequence[Entry], parts: Sequence[Par
     for part in parts:
         check_chosen(part.columns if joins or not part.labels else {}, joins)
     _name(catalogue.items)
+    _note_missing_masks(catalogue, parts)
+    named = {item.entry: item.labels.pop("patient", "") for item in catalogue.items}
     _label(catalogue, joins, {name for part in parts for name in part.columns})
+    _patients_from_names(catalogue, named)
     _unite_patients(catalogue.items)
     return catalogue
 
@@ -105,32 +107,63 @@ def _from_name(entry: Entry, part: Part) -> dict[str, Value]:
     return {name: value for name, value in known.items() if value}
 
 
-def _find_masks(entry: Entry, part: Part, index: FileIndex) -> dict[str, Entry]:
-    masks = {}
-    for name, template in part.masks.items():
+def _pair_masks(
+    entries: Sequence[Entry], part: Part, index: FileIndex
+) -> dict[Entry, dict[str, Entry]]:
+    """The photographs among `entries`, each with its masks."""
+    askers: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
+    for entry in entries if part.masks else ():
         fields = {"stem": entry.stem, **name_fields(entry, part.pattern)}
-        folders, _, file = template.removesuffix(".*").rpartition("/")
-        try:
-            folders, file = folders.format_map(fields), file.format_map(fields)
-        except KeyError:  # the pattern does not fit this name
-            continue
-        found = [m for m in index.same_stem(file) if m != entry]
+        for name, template in part.masks.items():
+            with suppress(KeyError):  # the pattern does not fit this name
+                folders, _, file = template.removesuffix(".*").format_map(fields).rpartition("/")
+                askers[name, fold(folders), fold(file)].append(entry)
+    offers = {}
+    for (name, folders, file), own in askers.items():
+        exact = tuple(re.split(r"[^/]*[*?[][^/]*", folders)[-1].split("/"))
+        found = index.within(tuple(filter(None, exact)), split_suffix(file)[0])
         found = [mask for mask in found if not folders or mask.matches(f"{folders}/*")]
-        nearness = [_shared_folders(entry, mask) for mask in found]
-        found = [m for m, near in zip(found, nearness, strict=True) if near == max(nearness)]
+        selves = set(own) if set(own) <= set(found) else set()
+        offers[name, folders, file] = [mask for mask in found if mask not in selves]
+    drawn = {mask for found in offers.values() for mask in found}
+    masks: dict[Entry, dict[str, Entry]] = {entry: {} for entry in entries if entry not in drawn}
+    for key, found in offers.items():
+        name, owners = key[0], dict[Entry, Entry]()
+        for entry, mask in _nearest(name, [e for e in askers[key] if e in masks], found):
+            if owners.setdefault(mask, entry) != entry and "{stem}" in part.masks[name]:
+                raise UserError(
+                    f"The mask {mask.name} could belong to {owners[mask].name} or {entry.name}.\n"
+                    "Put its folder in the recipe's pattern."
+                )
+            masks[entry][name] = mask
+    return {e: {name: own[name] for name in part.masks if name in own} for e, own in masks.items()}
+
+
+def _nearest(
+    name: str, photographs: Sequence[Entry], masks: Sequence[Entry]
+) -> Iterator[tuple[Entry, Entry]]:
+    """Pairs that share more folders with one another than either does with another file."""
+    if not masks:
+        return
+    above = {photograph: _above(photograph) for photograph in photographs}
+    occupied = {folder for folders in above.values() for folder in folders}
+    offered = defaultdict(list)
+    for mask in masks:
+        offered[next((f for f in _above(mask) if f in occupied), "")].append(mask)
+    for photograph, folders in above.items():
+        found = next((offered[folder] for folder in folders if folder in offered), [])
         if len(found) > 1:
             raise UserError(
-                f"The {name} mask of {entry.name} could be {found[0].name} or {found[1].name}.\n"
-                "Put its folder in the recipe's pattern."
+                f"The {name} mask of {photograph.name} could be {found[0].name} or "
+                f"{found[1].name}.\nPut its folder in the recipe's pattern."
             )
         if found:
-            masks[name] = found[0]
-    return masks
+            yield photograph, found[0]
 
 
-def _shared_folders(a: Entry, b: Entry) -> int:
-    pairs = list(zip(a.folders, b.folders, strict=False))
-    return next((depth for depth, (one, other) in enumerate(pairs) if one != other), len(pairs))
+def _above(entry: Entry) -> list[str]:
+    """The paths of the folders that hold it, innermost first."""
+    return list(accumulate(entry.folders, "{}/{}".format))[::-1]
 
 
 def _account_for_the_rest(
@@ -195,18 +228,21 @@ def _label(catalogue: Catalogue, joins: Sequence[Joined], chosen: set[str]) -> N
     if not joins:
         return
     if not any(join.values for join in joins):
-        first = next((text for join in joins for text in join.strays.values()), "none")
+        first = next((f"first row: {t}; " for join in joins for t in join.strays.values()), "")
         raise UserError(
             f"No row of {', '.join(join.table for join in joins)} names one of the photographs "
-            f"(first row: {first}; first photograph: {catalogue.items[0].entry.name}).\n"
+            f"({first}first photograph: {catalogue.items[0].entry.name}).\n"
             "Check that the table belongs to these files, or choose a column: --columns file=NAME."
         )
     further = _further_columns(catalogue, joins, chosen)
+    rows_of = defaultdict(list)
+    for join in joins:
+        for entry, row in join.values.items():
+            rows_of[entry].append((join.table, row))
+        if not (join.values or join.strays):
+            catalogue.notes.append(f"No row of {join.table} names one of the photographs.")
     for item in catalogue.items:
-        rows = [
-            (join.table, join.values[item.entry]) for join in joins if item.entry in join.values
-        ]
-        if not rows:
+        if not (rows := rows_of[item.entry]):
             catalogue.problems.append(("image without a row", item.entry.name, ""))
         for column in (*STANDARD_COLUMNS, *further):
             said = [(table, row[column]) for table, row in rows if column in row]
@@ -237,10 +273,36 @@ def _further_columns(catalogue: Catalogue, joins: Sequence[Joined], chosen: set[
     kept = {n for n in values.keys() - ours if n in chosen or looks_like_a_label(n, values[n])}
     if left_out := sorted(values.keys() - kept):
         catalogue.notes.append(
-            f"Columns left out, as they may identify someone or have a reserved name: "
+            "Columns left out, as they may identify someone, mix text with numbers or have a "
+            "reserved name: "
             f"{', '.join(left_out)}. To keep one, pass --columns NAME=HEADING."
         )
     return sorted(kept)
+
+
+def _note_missing_masks(catalogue: Catalogue, parts: Sequence[Part]) -> None:
+    found = {name for item in catalogue.items for name in item.masks}
+    wanted = dict.fromkeys(name for part in parts for name in part.masks)
+    if missing := [name for name in wanted if name not in found]:
+        catalogue.notes.append(f"No file fits the recipe's masks: {', '.join(missing)}.")
+
+
+def _patients_from_names(catalogue: Catalogue, named: Mapping[Entry, Value]) -> None:
+    """Where the tables give no patient: the one they give the other eye, or else the name's."""
+    aliases: dict[str, set[str]] = defaultdict(set)
+    for item in catalogue.items:
+        if named[item.entry] and "patient" in item.labels:
+            aliases[fold(str(named[item.entry]))].add(str(item.labels["patient"]))
+    alias = {name: min(own) for name, own in aliases.items() if len(set(map(fold, own))) == 1}
+    rest = [i for i in catalogue.items if named[i.entry] and "patient" not in i.labels]
+    for item in rest:
+        item.labels["patient"] = alias.get(fold(str(named[item.entry])), named[item.entry])
+    if rest:
+        count = len({fold(str(item.labels["patient"])) for item in rest})
+        catalogue.notes.append(
+            f"Patients read from file names: {count:,} ({rest[0].entry.name} is of patient "
+            f"{rest[0].labels['patient']}). If that is wrong, pass --pattern."
+        )
 
 
 def _unite_patients(items: Sequence[Item]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 
 from hpc_retina.fundus.patients import EYES
@@ -40,22 +41,28 @@ _PERSONAL = re.compile(
 )
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)(e[+-]?\d{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_ERROR = re.compile(r"#(ref!|value!|num!|null!|div/0!|name\?)")
+_ROUNDED = re.compile(r"\d[.,]\d+e\+\d+")
 _MOST_CATEGORIES, _LARGEST_MEASURE = 20, 10_000
 
 
 def read_cell(column: str, text: str) -> Value | None:
     """None for a blank. Raises ValueError, saying what is expected, for a value out of range."""
-    folded = " ".join(text.casefold().split())
+    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     if folded in _BLANKS:
         return None
     if column == "patient":
+        if _ROUNDED.fullmatch(folded) or _ERROR.fullmatch(folded):
+            raise ValueError("an id in full, not a spreadsheet's rounding or error")
         return re.sub(r"^(\d+)\.0$", r"\1", " ".join(text.split()))
     number = _number(folded)
     if column not in _CHOICES:
-        return folded if number is None else number
+        if _ERROR.fullmatch(folded):
+            return None
+        return " ".join(text.casefold().split()) if number is None else number
     if number == UNKNOWN:
         return None
-    value = _CHOICES[column].get(plain_name(text)) if number is None else number
+    value = _CHOICES[column].get(plain_name(folded)) if number is None else number
     if value is None or value not in _CHOICES[column].values():
         raise ValueError(_EXPECTED[column])
     return value

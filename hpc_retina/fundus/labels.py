@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.fundus.label_values import Value, read_cell
@@ -22,41 +23,84 @@ _HEADINGS = {
 }
 """The headings that are understood without --columns, less their spaces and underscores."""
 STANDARD_COLUMNS = tuple(_HEADINGS)[1:]
+_VAGUE = ("id", "name")
+"""These may head row numbers or people as well as files."""
+
+Folders = tuple[str, ...]
+
+
+class Match(NamedTuple):
+    entries: list[Entry]
+    root: Folders
+    """The folders that the name begins with and the files' paths do not."""
+    shared: Folders
+    """The rest of its folders."""
 
 
 class FileIndex:
-    """Finds the photographs that a name in a table or a recipe can mean."""
+    """Finds the photographs that a name in a table or a recipe can mean.
+
+    A look-up takes no longer when every patient's folder holds the same names.
+    """
 
     def __init__(self, entries: Collection[Entry]) -> None:
         self._by_stem: dict[str, list[Entry]] = defaultdict(list)
-        self._by_folder: dict[tuple[str, str], list[Entry]] = defaultdict(list)
         for entry in entries:
             self._by_stem[_key(entry.stem)].append(entry)
-            self._by_folder[entry.folders[-1], _key(entry.stem)].append(entry)
-        self._folders = {folder for folder, _ in self._by_folder}
+        self._folders = {entry.folders[-1] for entry in entries}
+        self._by_parent: dict[tuple[str, Folders], dict[str, list[Entry]]] = {}
+        self._spelt: dict[tuple[Folders, str, str], list[Entry]] = {}
 
-    def same_stem(self, name: str) -> list[Entry]:
-        return self._by_stem.get(_key(split_suffix(name)[0]), [])
+    def within(self, folders: Folders, stem: str) -> list[Entry]:
+        """All with that stem whose folders end in `folders`."""
+        key = _key(stem)
+        found = self._by_stem.get(key, [])
+        for depth, folder in enumerate(reversed(folders)):
+            if len(found) < 2:
+                return [e for e in found if tuple(e.folders[-len(folders) :]) == folders]
+            place = key, folders[len(folders) - depth :]
+            if place not in self._by_parent:
+                parents = self._by_parent[place] = defaultdict(list[Entry])
+                for entry in found:
+                    parents["".join(entry.folders[-depth - 1 : -depth or None])].append(entry)
+            found = self._by_parent[place].get(folder, [])
+        return found
 
-    def find(self, text: str) -> list[Entry]:
+    def find(self, text: str) -> Match:
         """All with that stem, narrowed by the folders, suffix and spelling that `text` gives."""
         path, suffix = split_suffix(text.replace("\\", "/"))
-        *folders, stem = path.split("/")
-        folders = [fold(folder) for folder in folders]
-        if folders and folders[-1] in self._folders:
-            found = self._by_folder.get((folders[-1], _key(stem)), [])
-        else:
-            found = self.same_stem(stem)
-        for depth in range(2, len(folders) + 1):
-            found = [e for e in found if e.folders[-depth:] == folders[-depth:]] or found
-        found = [entry for entry in found if fold(entry.stem) == fold(stem)] or found
-        found = [entry for entry in found if entry.suffix == suffix] or found
-        return [entry for entry in found if entry.stem == stem] or found
+        *steps, stem = path.split("/")
+        folders = tuple(fold(step) for step in steps if step not in ("", ".", ".."))
+        cut, found = len(folders), self.within((), stem)
+        while cut and (nearer := self.within(folders[cut - 1 :], stem)):
+            cut, found = cut - 1, nearer
+        root, shared = folders[:cut], folders[cut:]
+        if root and not shared and root[-1] in self._folders:
+            return Match([], root, shared)
+        if len(found) > 1:
+            if (shared, stem, suffix) not in self._spelt:
+                found = [entry for entry in found if fold(entry.stem) == fold(stem)] or found
+                found = [entry for entry in found if entry.suffix == suffix] or found
+                self._spelt[shared, stem, suffix] = [e for e in found if e.stem == stem] or found
+            found = self._spelt[shared, stem, suffix]
+        return Match(found, root, shared)
+
+    def find_column(self, texts: Sequence[str]) -> list[list[Entry]]:
+        """A path may begin elsewhere, as on another machine, but its other rows show where.
+
+        So the row of an absent folder does not land on the same name in another folder.
+        """
+        matches = [self.find(text) for text in texts]
+        roots = {match.root for match in matches if match.shared}
+        return [
+            [] if any(match.root[:n] in roots for n in range(len(match.root))) else match.entries
+            for match in matches
+        ]
 
 
 def _key(stem: str) -> str:
-    """A spreadsheet turns 007 into 7, or 7.0."""
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", fold(stem))
+    """A spreadsheet turns 007 into 7, or 7.0, and pasted text has other kinds of space."""
+    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", " ".join(fold(stem).split()))
 
 
 @dataclass(frozen=True)
@@ -66,14 +110,20 @@ class Joined:
     """The filled cells of each photograph's row."""
     strays: dict[int, str]
     """The rows that name no photograph."""
-    columns: list[str]
+    headings: list[str]
 
 
 def join_table(name: str, data: bytes, index: FileIndex, chosen: Mapping[str, str]) -> list[Joined]:
     """`chosen` maps a column's name in the set to its heading, where the user has said."""
     wanted = {_bare(chosen["file"])} if "file" in chosen else set()
     wanted.update(_HEADINGS["file"].split())
-    sheets = read_sheets(name, data, lambda headings: any(_bare(h) in wanted for h in headings))
+    known = {*" ".join(_HEADINGS.values()).split(), *map(_bare, chosen.values())}
+
+    def header_score(headings: Sequence[str]) -> int:
+        bare = set(map(_bare, headings))
+        return len(bare & known) if bare & wanted else 0
+
+    sheets = read_sheets(name, data, header_score)
     if not sheets:
         raise UserError(
             f"{name} has no header row that names a column of files, such as `image` or `file`, "
@@ -93,10 +143,11 @@ def _join_sheet(sheet: Sheet, index: FileIndex, chosen: Mapping[str, str]) -> Jo
     values: dict[Entry, dict[str, Value]] = {}
     first_rows: dict[Entry, int] = {}
     strays = {}
-    for number, cells in sheet.rows:
+    matches = index.find_column(sheet.column(file_at))
+    for (number, cells), found in zip(sheet.rows, matches, strict=True):
         cells = cells + [""] * (width - len(cells))
         where, text = f"{sheet.name}, row {number}", cells[file_at]
-        if not (found := index.find(text)):
+        if not found:
             if text and plain_name(text) != sheet.headings[file_at]:  # a header can be repeated
                 strays[number] = text
             continue
@@ -116,7 +167,9 @@ def _join_sheet(sheet: Sheet, index: FileIndex, chosen: Mapping[str, str]) -> Jo
                     f"{sheet.name}: rows {first_rows[found[0]]} and {number} both name "
                     f"{found[0].name}, and differ in {column}.\nKeep one of them."
                 )
-    return Joined(sheet.name, values, strays, list(places))
+    if not values and _bare(sheet.headings[file_at]) in _VAGUE:
+        strays = {}  # such as a sheet of patients, whose names must not be listed in the set
+    return Joined(sheet.name, values, strays, sheet.headings)
 
 
 def _read_row(
@@ -145,10 +198,10 @@ def _file_column(sheet: Sheet, index: FileIndex, heading: str | None) -> int:
     if len(places) == 1:
         return places[0]
 
-    def rank(place: int) -> tuple[bool, int]:
-        found = sum(bool(index.find(row[place])) for _, row in sheet.rows if place < len(row))
+    def rank(place: int) -> tuple[bool, int, int]:
+        counts = [len(found) for found in index.find_column(sheet.column(place)) if found]
         # Row numbers under `id` can match numbered files by accident.
-        return bool(found) and bare[place] not in ("id", "name"), found
+        return bool(counts) and bare[place] not in _VAGUE, counts.count(1), len(counts)
 
     return max(places, key=rank)
 
@@ -176,8 +229,10 @@ def _label_columns(sheet: Sheet, file_at: int, chosen: Mapping[str, str]) -> dic
 
 
 def check_chosen(chosen: Mapping[str, str], joins: Sequence[Joined]) -> None:
-    """Refuse a heading that no table has: the patient column must not go missing unseen."""
-    present = {column for join in joins for column in join.columns}
-    for name in sorted(chosen.keys() - present - {"file"}):
-        hint = suggest(plain_name(chosen[name]), present) if present else "Give one with --labels."
-        raise UserError(f"No label table has a column {chosen[name]}. {hint}")
+    """Refuse a heading that no table has: no column may go missing, or be replaced, unseen."""
+    present = {heading for join in joins for heading in join.headings if heading}
+    bare = set(map(_bare, present))
+    for name, heading in sorted(chosen.items()):
+        if _bare(heading) not in bare and (joins or name != "file"):
+            hint = suggest(plain_name(heading), present) if present else "Give one with --labels."
+            raise UserError(f"No label table has a column {heading}. {hint}")

@@ -26,7 +26,9 @@ def name_fields(entry: Entry, pattern: str | None) -> dict[str, str]:
     text = split_suffix(entry.name)[0] if "/" in expression.pattern else entry.stem
     if not (match := expression.search(text)):
         return {}
-    fields = match.groupdict() or {"patient": match[1]}
+    fields = match.groupdict()
+    if 1 not in expression.groupindex.values() and fields.keys() <= {"eye"}:
+        fields["patient"] = match[1]
     return {name: value for name, value in fields.items() if value}
 
 

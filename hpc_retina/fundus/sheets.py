@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from hpc_retina.errors import UserError
 from hpc_retina.settings.dataset import plain_name
@@ -13,10 +14,12 @@ from hpc_retina.settings.dataset import plain_name
 MAX_TABLE_BYTES = 256 * 2**20
 _SEPARATORS = (",", ";", "\t", "|")
 _HEADER_ROWS = 50
+_NO_HEADER = (0, 0)
 
 Row = tuple[int, list[str]]
 """Its number as a spreadsheet shows it, and its cells."""
-HeaderTest = Callable[[Sequence[str]], bool]
+HeaderScore = Callable[[Sequence[str]], int]
+"""How many of these headings are understood; 0 if they cannot be the header."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Sheet:
     headings: list[str]
     """As plain names; empty where the column has none."""
     rows: list[Row]
+
+    def column(self, place: int) -> list[str]:
+        return [cells[place] if place < len(cells) else "" for _, cells in self.rows]
 
 
 def check_table_size(name: str, size: int) -> None:
@@ -35,58 +41,56 @@ def check_table_size(name: str, size: int) -> None:
         )
 
 
-def read_sheets(name: str, data: bytes, is_header: HeaderTest) -> list[Sheet]:
+def read_sheets(name: str, data: bytes, score: HeaderScore) -> list[Sheet]:
     """The tables in a file: one for a CSV, or one for each sheet that has a header."""
-    if name.lower().endswith(".xlsx"):
-        found = (_below_header(title, rows, is_header) for title, rows in _workbook(name, data))
+    if name.lower().endswith((".xlsx", ".xlsm")):
+        found = (_below_header(title, rows, score) for title, rows in _workbook(name, data))
         return [sheet for sheet in found if sheet]
-    if name.lower().endswith((".xls", ".ods", ".numbers")):
+    if name.lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
         raise UserError(f"{name} is in a format that is not read. Save it as xlsx or CSV.")
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as CSV UTF-8, or as xlsx.") from None
-    widths = {}
-    for separator in _SEPARATORS:
-        rows = _csv_rows(name, text, separator, strict=False)
-        widths[separator] = len(_find_header(rows, is_header))
-    rows = _csv_rows(name, text, max(widths, key=lambda separator: widths[separator]), strict=True)
-    sheet = _below_header(name, rows, is_header)
+
+    def fit(separator: str) -> tuple[int, int]:
+        top = islice(_csv_rows(name, text, separator, strict=False), _HEADER_ROWS)
+        return max((_as_header(row, score) for row in top), default=_NO_HEADER)
+
+    sheet = _below_header(name, _csv_rows(name, text, max(_SEPARATORS, key=fit), True), score)
     return [sheet] if sheet else []
 
 
-def _find_header(rows: Iterator[Row], is_header: HeaderTest) -> list[str]:
-    """Consumes `rows` up to the header. A title can pass for one, but has a single cell."""
-    for number, cells in rows:
-        headings = [plain_name(cell) for cell in cells]
-        if sum(map(bool, headings)) > 1 and is_header(headings):
-            return headings
-        if number >= _HEADER_ROWS:
-            break
-    return []
+def _as_header(row: Row, score: HeaderScore) -> tuple[int, int]:
+    """A title such as `Name:, Study 4` can pass for the header, but makes a poorer one."""
+    headings = [name for name in map(plain_name, row[1]) if name]
+    understood = score(headings) if len(headings) > 1 else 0
+    return (understood, len(headings)) if understood else _NO_HEADER
 
 
-def _below_header(name: str, rows: Iterator[Row], is_header: HeaderTest) -> Sheet | None:
-    headings = _find_header(rows, is_header)
-    return Sheet(name, headings, [row for row in rows if any(row[1])]) if headings else None
+def _below_header(name: str, rows: Iterator[Row], score: HeaderScore) -> Sheet | None:
+    top = list(islice(rows, _HEADER_ROWS))
+    fits = [_as_header(row, score) for row in top]
+    if max(fits, default=_NO_HEADER) == _NO_HEADER:
+        return None
+    header, *below = top[fits.index(max(fits)) :]
+    filled = [row for row in chain(below, rows) if any(row[1])]
+    return Sheet(name, [plain_name(cell) for cell in header[1]], filled)
 
 
 def _csv_rows(name: str, text: str, separator: str, strict: bool) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    number = 0
+    # The last line, an empty one, is a row of its own unless an open quote swallows it.
+    lines = chain(io.StringIO(text, newline=""), ["\n"])
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    number, cells = 0, list[str]()
     try:
         for number, cells in enumerate(reader, 1):
-            if strict and any(cell.count("\n") > 1 and separator in cell for cell in cells):
-                _check_quotes(name, text, number)
             yield number, [cell.strip() for cell in cells]
     except csv.Error as error:
         if strict:
             raise UserError(f"{name}, row {number + 1}: {error}. Check its quotes.") from None
-
-
-def _check_quotes(name: str, text: str, number: int) -> None:
-    if text.count('"') % 2:
-        raise UserError(f"{name}, row {number}: a quote is never closed, and hides later rows.")
+    if strict and cells:
+        raise UserError(f"{name}, row {number}: a quote is never closed. Close or remove it.")
 
 
 def _workbook(name: str, data: bytes) -> Iterator[tuple[str, Iterator[Row]]]:
@@ -97,7 +101,9 @@ def _workbook(name: str, data: bytes) -> Iterator[tuple[str, Iterator[Row]]]:
             check_table_size(name, sum(member.file_size for member in packed.infolist()))
         with warnings.catch_warnings(action="ignore"):  # about styles
             book = openpyxl.load_workbook(io.BytesIO(data), data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the bytes are in memory, so they are at fault
         raise UserError(
             f"{name} cannot be opened as a workbook ({error}). Save it again, without a password."
         ) from None

@@ -23,6 +23,9 @@ _FOREIGN_SUFFIXES = frozenset(
     "heic heif avif jxl psd dng cr2 cr3 nef arw raw 7z rar gz bz2 xz".split()  # noqa: SIM905
 )
 _DICOM_HEAD = 132
+_SYSTEM_NAMES = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle")
+"""How the names of hidden files, Excel's locks, thumbnails and deleted files begin."""
+_DENIED = "permission to read it is denied"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +55,12 @@ class Entry:
 
     def matches(self, glob: str) -> bool:
         """Whether the end of its path fits `glob`, in any letter case."""
+        if "**/" in glob.lstrip("*/"):
+            # Only from the source down: a folder far above it may be named test or train too.
+            inside = fold(f"/{self.folder.rpartition('/')[2]}/{self.name}")
+            return fnmatchcase(inside, "*/" + fold(glob).replace("**/", "*"))
         wanted = fold(glob).replace("**/", "").split("/")
         path = fold(f"{self.folder}/{self.name}").split("/")
-        if "**/" in glob.lstrip("*/"):
-            return fnmatchcase("/".join(path), "*/" + fold(glob).replace("**/", "*"))
         return len(path) >= len(wanted) and all(map(fnmatchcase, path[-len(wanted) :], wanted))
 
 
@@ -116,19 +121,25 @@ class _Lister:
     def _add_folder(self, folder: Entry, above: set[Path]) -> None:
         for path in sorted(folder.files[0].iterdir()):
             entry = replace(folder, name=folder.name + _text(path.name), files=(path,))
-            if path.is_dir():
-                real = path.resolve()
-                ours = real == self.out or (path / "set.json").exists()
-                if not ours and real not in above:  # a link can lead back up
-                    self._add_folder(replace(entry, name=f"{entry.name}/"), above | {real})
-            elif (stem := archive_stem(path.name)) and path.is_file() and stem[0] != ".":
-                if path == archive_parts(path)[0]:
-                    try:
-                        self._add_archive(replace(entry, name=f"{folder.name}{_text(stem)}/"))
-                    except Unusable as error:
-                        self.listing.skipped.append((entry.name, str(error)))
-            else:
-                self._add_file(entry)
+            try:
+                self._add_child(folder, entry, above)
+            except PermissionError:  # such as lost+found
+                self.listing.skipped.append((entry.name, _DENIED))
+            except Unusable as error:
+                self.listing.skipped.append((entry.name, str(error)))
+
+    def _add_child(self, folder: Entry, entry: Entry, above: set[Path]) -> None:
+        (path,) = entry.files
+        if path.is_dir():
+            real = path.resolve()
+            ours = real == self.out or (path / "set.json").exists()
+            if not ours and real not in above:  # a link can lead back up
+                self._add_folder(replace(entry, name=f"{entry.name}/"), above | {real})
+        elif (stem := archive_stem(path.name)) and path.is_file() and stem[0] != ".":
+            if path == archive_parts(path)[0]:
+                self._add_archive(replace(entry, name=f"{folder.name}{_text(stem)}/"))
+        else:
+            self._add_file(entry)
 
     def _add_file(self, entry: Entry) -> None:
         (path,) = entry.files
@@ -156,7 +167,7 @@ class _Lister:
 
     def _add(self, entry: Entry, head: bytes = b"", fault: str = "") -> None:
         listing, steps = self.listing, entry.name.split("/")
-        hidden = any(step.startswith(".") or step == "__MACOSX" for step in steps)
+        hidden = any(step.startswith(_SYSTEM_NAMES) for step in steps)
         if entry.suffix in TABLE_SUFFIXES:
             if not (hidden or fault):
                 listing.tables.append(entry)
@@ -206,7 +217,7 @@ class Reader:
                 with entry.files[0].open("rb") as file:
                     data = file.read(entry.size + 1)
             except PermissionError:
-                raise Unusable("permission to read it is denied") from None
+                raise Unusable(_DENIED) from None
         else:
             data = self._archive(entry.files).read(entry.address, entry.size)
         if len(data) != entry.size:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import shutil
 import zipfile
@@ -102,8 +103,9 @@ class Export(Sweep):
                 if self.zipped:
                     part.writestr(name, png)
                 else:
-                    (self.out / name).parent.mkdir(parents=True, exist_ok=True)
-                    (self.out / name).write_bytes(png)
+                    file = self.out / os.fsdecode(name.encode())  # UTF-8 in any locale
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    file.write_bytes(png)
 
     def _files(self, shard: int) -> Iterator[tuple[str, bytes]]:
         source = self.source

@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,13 +38,7 @@ def ingest(sources: str | Path | Sequence[str | Path], **options: Any) -> Path:
     """Make the set `out` from `sources`. Keywords are the command's flags."""
     checked = IngestSettings.check({"sources": sources, **options})
     parts = [
-        part.model_copy(
-            update={
-                "pattern": checked.pattern or part.pattern,
-                "columns": part.columns | checked.columns,
-            }
-        )
-        for part in load_recipe(checked.dataset)
+        part.with_flags(checked.pattern, checked.columns) for part in load_recipe(checked.dataset)
     ]
     tables = [table for path in dict.fromkeys(checked.labels) for table in _tables_at(path)]
     catalogue = make_catalogue(list_sources(checked.sources, checked.out), tables, parts)
@@ -84,6 +77,10 @@ class Ingestion(SetSweep):
         return Reader()
 
     @cached_property
+    def _mask_reader(self) -> Reader:
+        return Reader()
+
+    @cached_property
     def _key(self) -> bytes | None:
         unmade = self.options.dry_run and not (self.key_path and self.key_path.exists())
         return read_key(self.key_path) if self.key_path and not unmade else None
@@ -116,9 +113,10 @@ class Ingestion(SetSweep):
         return [f"Ingesting {len(self.catalogue.items):,} files at {self.options.size} px."]
 
     def make(self, index: int, path: Path) -> None:
-        items = self.catalogue.items[index * self.shard_size :][: self.shard_size]
-        with closing(Reader()) as reader:
-            masks = dict(reader.in_order([mask for item in items for mask in item.masks.values()]))
+        items = self.catalogue.items[index * self.shard_size : (index + 1) * self.shard_size]
+        # Only an archive needs reading ahead, and a shard's loose masks can outgrow the memory.
+        packed = [m for item in items for m in item.masks.values() if m.address is not None]
+        masks = dict(self._mask_reader.in_order(packed))
         with write_shard(path, self.options.size, annotations=self._mask_names) as shard:
             for item in items:
                 try:
@@ -142,7 +140,8 @@ class Ingestion(SetSweep):
         annotations = {}
         for name, entry in item.masks.items():
             try:
-                annotations[name] = _annotation(masks[entry], field, size)
+                drawn = masks[entry] if entry in masks else self._mask_reader.read(entry)
+                annotations[name] = _annotation(drawn, field, size)
             except Unusable as reason:
                 shard.skip(entry.name, str(reason))
         row = self._row(item, photograph)

@@ -41,7 +41,7 @@ def _check_pattern(pattern: str) -> str:
 def _check_glob(glob: str) -> str:
     if not (glob := glob.replace("\\", "/").strip().removeprefix("./")):
         raise ValueError('write a file pattern, such as "images/*"')
-    return glob + "*" if glob.endswith("/") else glob
+    return re.sub(r"/(\*\*)?$", lambda end: "/**/*" if end[1] else "/*", glob)
 
 
 ColumnNames = Annotated[dict[str, str], BeforeValidator(_parse_columns)]
@@ -79,6 +79,10 @@ class Part(Settings):
         if self.listed_only and not self.labels:
             raise ValueError("listed_only needs labels")
         return self
+
+    def with_flags(self, pattern: str | None, columns: dict[str, str]) -> Self:
+        flags = {"pattern": pattern or self.pattern, "columns": self.columns | columns}
+        return self.check(self.model_dump(exclude_none=True) | flags, "The recipe with --pattern")
 
 
 def load_recipe(name_or_path: str | Path | None) -> list[Part]:

@@ -30,10 +30,9 @@ _OWN_OPTIONS = {
         ],
         "hpc-retina sets it itself",
     ),
-    **{key: f"use the key {key}" for key in ("account", "nodes", "partition", "qos", "time")},
     **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "use the key cpus"),
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "use the key memory"),
-    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gres"), "use the key gpus"),
+    **dict.fromkeys(("gpus-per-node", "gpus-per-task", "gres"), "use the key gpus"),
 }
 
 
@@ -63,7 +62,12 @@ def _one_line(text: str) -> str:
     return text.strip()
 
 
-Line = Annotated[str, AfterValidator(_one_line)]
+def _digits_as_text(value: Any) -> Any:
+    """An account or a partition may be named by a number."""
+    return str(value) if type(value) is int else value
+
+
+Line = Annotated[str, BeforeValidator(_digits_as_text), AfterValidator(_one_line)]
 
 
 class Profile(Settings):
@@ -100,6 +104,8 @@ class Profile(Settings):
         for name in named:
             if not re.fullmatch(r"[a-z][a-z-]+", name):
                 raise ValueError(f"{name!r} is not the long name of an sbatch option")
+            if (key := name.replace("-", "_")) in cls.model_fields:
+                raise ValueError(f"use the key {key}, above the line [sbatch]")
             if name in _OWN_OPTIONS:
                 raise ValueError(f"leave out {name}: {_OWN_OPTIONS[name]}")
         return {name: value for name, value in named.items() if value is not False}
