@@ -44,9 +44,9 @@ draw() { # draw NAME METHOD TRAIN_FLAGS...
 
 synthesis() { # each baseline's --images fill the time that the cpu preset takes
   draw gan gan --preset cpu
-  draw kaplan-gan gan --preset kaplan --images KG
+  draw kaplan-gan gan --preset kaplan --images 40000
   draw vae vae --preset cpu
-  draw kaplan-vae vae --preset kaplan --images KV
+  draw kaplan-vae vae --preset kaplan --images 170000
   hpc-retina assess gan kaplan-gan vae kaplan-vae --reference eyeq64 --sample 300 --out synthesis-results
 }
 
@@ -56,7 +56,7 @@ controls() {
 }
 
 classes() {
-  hpc-retina train gan --preset cpu --condition quality --images 60000 --data eyeq64 --out classes-run
+  hpc-retina train gan --preset cpu --condition quality --images 40000 --data eyeq64 --out classes-run
   hpc-retina generate classes-run --count 900 --mix equal --out classes
   grader=(hpc-retina train grader --preset cpu --size 64)
   "${grader[@]}" --data eyeq64 --out on-real

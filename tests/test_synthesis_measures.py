@@ -11,7 +11,7 @@ from support import shuffled
 
 from hpc_retina.fundus.phantoms import phantom
 from hpc_retina.quality.comparison import halves
-from hpc_retina.quality.detail import disc_is_right
+from hpc_retina.quality.detail import find_disc
 from hpc_retina.quality.distances import frechet_distance, kernel_distance, neighbourhoods
 from hpc_retina.quality.sketches import energy_distance, sketches, variety
 from hpc_retina.quality.statistics import channel_statistics, cosine_similarities
@@ -115,10 +115,14 @@ def test_the_validation_distance_sees_lost_vessels_and_collapse():
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_the_discs_side_is_found(side):
+def test_the_disc_is_found(side):
     for seed in range(10):
         eye = phantom(seed, 96, side)
-        assert disc_is_right(eye.image.transpose(2, 0, 1), eye.fov[None]) == (side == "right")
+        brightest = np.unravel_index(
+            ndimage.gaussian_filter(eye.image[..., 2], 3).argmax(), (96, 96)
+        )
+        found = find_disc(eye.image.transpose(2, 0, 1), eye.fov[None])
+        assert found == pytest.approx(np.divide(brightest, 96) - 0.5, abs=0.04)
 
 
 @given(st.lists(st.sampled_from("abcdefgh"), min_size=1), st.integers(0, 99))

@@ -41,8 +41,11 @@ def on_grid(pictures: np.ndarray) -> tuple[Tensor, Tensor]:
     return images.permute(0, 3, 1, 2) / 255, (smooth(lit, 1.0) > 0.93).float()
 
 
-def disc_is_right(image: np.ndarray, mask: np.ndarray) -> bool:
-    """For a uint8 (3, S, S) image. The eye's name would not tell: some cameras invert."""
+def find_disc(image: np.ndarray, mask: np.ndarray) -> tuple[float, float]:
+    """Down and across from the centre of a uint8 (3, S, S) image, in image widths.
+
+    The eye's name would not even tell the side, since some cameras invert the picture.
+    """
     side = min(GRID, image.shape[-1])
     field = shrink(torch.from_numpy(mask)[None].float(), side)
     field = (smooth(field, 1.0) > 0.93).float()
@@ -51,4 +54,6 @@ def disc_is_right(image: np.ndarray, mask: np.ndarray) -> bool:
     near = field_smooth(level, field, side / 40)
     bright = (near - field_smooth(level, field, side / 8)).relu()
     busy = field_smooth((level - near).abs(), field, side / 20)
-    return int((bright * busy * smooth(field, side / 24) ** 2).argmax()) % side >= side / 2
+    likeness = smooth(bright * busy, side / 64) * smooth(field, side / 24) ** 2
+    row, column = divmod(int(likeness.argmax()), side)
+    return (row + 0.5) / side - 0.5, (column + 0.5) / side - 0.5

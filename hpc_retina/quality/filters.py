@@ -27,6 +27,17 @@ def stretch(planes: Tensor, side: int) -> Tensor:
     return _apply(planes, _bicubic, side)
 
 
+def spline(planes: Tensor, side: int) -> Tensor:
+    """Enlargement as a cubic B-spline's control points: softer than `stretch`, and ripple-free."""
+    return _apply(planes, _b_spline, side)
+
+
+def resampling(side: int, new_side: int) -> Tensor:
+    """(new_side, side) weights of Catmull-Rom resampling, which keeps a ramp straight."""
+    eye = torch.eye(side)[None, None]
+    return F.interpolate(eye, (new_side, side), mode="bicubic", antialias=True)[0, 0]
+
+
 def _apply(planes: Tensor, make: Callable[..., Tensor], argument: float) -> Tensor:
     matrix = _matrix(make, planes.shape[-1], argument, planes.device).to(planes.dtype)
     return matrix @ (planes.contiguous() @ matrix.T)
@@ -48,6 +59,13 @@ def _gaussian(side: int, sigma: float) -> Tensor:
 
 def _averaging(side: int, new_side: int) -> Tensor:
     return F.adaptive_avg_pool1d(torch.eye(side), new_side).T.contiguous()
+
+
+def _b_spline(side: int, new_side: int) -> Tensor:
+    places = (torch.arange(new_side) + 0.5) * side / new_side - 0.5
+    distance = (places[:, None] - torch.arange(side)).abs()
+    weights = (2 - distance).relu() ** 3 - 4 * (1 - distance).relu() ** 3
+    return weights / weights.sum(dim=1, keepdim=True)
 
 
 def _bicubic(side: int, new_side: int) -> Tensor:

@@ -54,6 +54,8 @@ class EnhancerConfig(MethodConfig):
     """Weight of restoring good photographs that were spoilt on the fly."""
     detail_weight: NonNegativeFloat = 10
     """Within those two terms, the weight of errors in fine detail beside errors in light."""
+    vessel_weight: NonNegativeFloat = 0.5
+    """Within the paired term, the weight of vessels that stay fainter than they were."""
     standard_share: Annotated[float, Field(ge=0, le=1)] = 0.25
     """The share of spoilt photographs that use the published degradation; the rest are random."""
 
@@ -91,10 +93,10 @@ class EnhancerConfig(MethodConfig):
         },
         "cpu": {
             "size": 128,
-            "images": 20_000,
+            "images": 14_000,
             "batch_size": 8,
             "average_images": 600,
-            "validations": 8,
+            "validations": 7,
             "widths": [16, 32, 48, 64],
             "view": 32,
             "critic_widths": [8, 16, 32, 64, 64],

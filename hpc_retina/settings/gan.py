@@ -45,7 +45,7 @@ class GanConfig(SynthesisConfig):
         },
         "cpu": {
             "size": 64,
-            "images": 220_000,
+            "images": 180_000,
             "batch_size": 16,
             "average_images": 3_000,
             "validations": 10,

@@ -32,9 +32,9 @@ class VaeConfig(SynthesisConfig):
         },
         "cpu": {
             "size": 64,
-            "images": 80_000,
+            "images": 50_000,
             "average_images": 2_000,
-            "validations": 8,
+            "validations": 5,
             "width": 24,
             "depth": 0,
             "rate": 1.5e-3,

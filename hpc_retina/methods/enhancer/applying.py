@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from hpc_retina.methods.devices import to_pictures, to_unit
 from hpc_retina.methods.enhancer.networks import Enhancer
+from hpc_retina.quality.filters import resampling
 from hpc_retina.store.pictures import resize
 
 _STRIP_PIXELS = 2**20
@@ -23,13 +23,12 @@ def enhance_photograph(model: Enhancer, image: np.ndarray, mask: np.ndarray) -> 
     small = (small / coverage.clamp_min(0.5)).clamp(0, 1) * inside
     maps = torch.cat(model.correction(small, inside), dim=1)
 
-    axis = (torch.arange(side, device=device) + 0.5) * 2 / side - 1
+    weights = resampling(model.size, side).to(device)
     enhanced = np.empty_like(image)
     height = max(1, _STRIP_PIXELS // side)
     for top in range(0, side, height):
         rows = slice(top, top + height)
-        grid = torch.stack(torch.meshgrid(axis, axis[rows], indexing="xy"), dim=-1)[None]
-        gain, offset = F.grid_sample(maps, grid, "bicubic", "border", False).chunk(2, dim=1)
+        gain, offset = (weights[rows] @ maps @ weights.T).chunk(2, dim=1)
         strip = to_pictures(torch.addcmul(offset, gain, _tensor(image[rows], device)))[0]
         enhanced[rows] = np.where(mask[rows, :, None], strip, image[rows])
     return enhanced

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hpc_retina.fundus.degradation import field_mean
+from hpc_retina.quality.detail import field_smooth
 from hpc_retina.quality.fidelity import ms_ssim
 
 TRANSPORT_COSTS: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -27,6 +28,16 @@ def gradient_penalty(
 def colour_shift(enhanced: Tensor, poor: Tensor, mask: Tensor) -> Tensor:
     """The change in mean colour, which MS-SSIM hardly sees and a critic would make all alike."""
     return field_mean(enhanced - poor, mask).abs().mean((1, 2, 3))
+
+
+def vessel_shortfall(images: Tensor, originals: Tensor, mask: Tensor) -> Tensor:
+    """The share of the originals' dark green detail that is missing. An excess costs nothing."""
+    ours, theirs = (
+        (field_smooth(x[:, 1:2], mask, x.shape[-1] / 48) - x[:, 1:2]) * mask
+        for x in (images, originals)
+    )
+    dark = theirs.relu()
+    return ((theirs - ours).relu() * dark).sum((1, 2, 3)) / (dark.square().sum((1, 2, 3)) + 1e-4)
 
 
 def restoration_error(images: Tensor, originals: Tensor, detail_weight: float) -> Tensor:

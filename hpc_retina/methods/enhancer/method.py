@@ -17,6 +17,7 @@ from hpc_retina.methods.enhancer.losses import (
     colour_shift,
     gradient_penalty,
     restoration_error,
+    vessel_shortfall,
 )
 from hpc_retina.methods.enhancer.networks import (
     Critic,
@@ -106,10 +107,12 @@ class OptimalTransport(Method[EnhancerConfig, Enhancer]):
             loss = loss + config.identity_weight * terms["identity"]
         if config.paired_weight:
             spoilt = spoil(good, good_mask, config.standard_share, step)
+            restored = self.model(spoilt, good_mask)
             # As a share of the fault, or heavy faults would pay for harm to slight ones.
-            left = error(self.model(spoilt, good_mask)) / (error(spoilt) + _SLIGHT_FAULT)
-            terms["paired"] = left.mean()
-            loss = loss + config.paired_weight * terms["paired"]
+            terms["paired"] = (error(restored) / (error(spoilt) + _SLIGHT_FAULT)).mean()
+            terms["vessels"] = vessel_shortfall(restored, good, good_mask).mean()
+            paired = terms["paired"] + config.vessel_weight * terms["vessels"]
+            loss = loss + config.paired_weight * paired
         step.update(self.optimizers["generator"], loss)
         return {"critic_gap": gap, "penalty": penalty, **terms}
 

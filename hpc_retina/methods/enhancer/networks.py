@@ -16,7 +16,7 @@ from hpc_retina.fundus.degradation import field_mean
 from hpc_retina.methods.attention import ChannelAttention
 from hpc_retina.methods.devices import channels_last
 from hpc_retina.methods.protocol import Model
-from hpc_retina.quality.filters import shrink, smooth, stretch
+from hpc_retina.quality.filters import shrink, smooth, spline
 
 MOST_GAIN = 8.0
 """Detail is never amplified further: beyond this there is only sensor and JPEG noise to find."""
@@ -114,9 +114,9 @@ class RelightingEnhancer(Enhancer):
     """Relights the background and amplifies the detail that is there, by smooth maps.
 
     The photograph is split into a smooth background and three bands of detail. From a reduced
-    view, the network gives the background a gain and an offset per colour, and each band a gain of
-    at least one. The maps are too coarse to draw a vessel or to paint over a small lesion, and an
-    untrained network is the identity.
+    view, the network gives the background a gain and an offset per colour, each band a gain of at
+    least one, and dark detail a further one. The maps are too coarse to draw a vessel or to paint
+    over a small lesion, and an untrained network is the identity.
     """
 
     architecture = "relighting-enhancer"
@@ -130,7 +130,7 @@ class RelightingEnhancer(Enhancer):
         )
         self.view = min(view, size)
         self.knots = min(knots, self.view)
-        self.network = UNet(10 + self.BANDS, 7 + self.BANDS, widths, depth, attention)
+        self.network = UNet(10 + self.BANDS, 8 + self.BANDS, widths, depth, attention)
         nn.init.zeros_(self.network.head.weight)
 
     def correction(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,8 +138,8 @@ class RelightingEnhancer(Enhancer):
         view = self._view(images, mask, smoothed)
         raw = self.network(view)
         strength = 2 * field_mean(raw[:, :1], view[:, :1]).sigmoid()
-        maps = stretch(shrink(raw[:, 1:] * strength, self.knots), self.view)
-        log_gain, shift, log_boosts = maps.split([3, 3, self.BANDS], dim=1)
+        maps = spline(shrink(raw[:, 1:] * strength, self.knots), self.view)
+        log_gain, shift, deepening, log_boosts = maps.split([3, 3, 1, self.BANDS], dim=1)
         light_gain = _within(log_gain, -2, 3).exp()
         band_gains = [
             _within((log_gain + boost).clamp_max(4).exp(), 1, MOST_GAIN)
@@ -148,11 +148,13 @@ class RelightingEnhancer(Enhancer):
         # Summed by parts: each smoothed image is weighted by the step from one gain to the next.
         steps = [coarser - finer for finer, coarser in pairwise([*band_gains, light_gain])]
         gain, offset, *steps = (
-            stretch(plane, self.size) for plane in (band_gains[0], shift / 4, *steps)
+            spline(plane, self.size) for plane in (band_gains[0], shift / 4, *steps)
         )
         for step, level in zip(steps, smoothed, strict=True):
             offset = torch.addcmul(offset, step, level)
-        return gain, offset
+        # Vessels and red lesions are darker than their ground, while dust and glare are brighter.
+        depth = spline(_within(deepening, 0, 1) * band_gains[-1], self.size)
+        return gain, torch.addcmul(offset, depth, -(smoothed[-1] - images).relu() * mask)
 
     def _smoothed(self, images: Tensor, mask: Tensor) -> list[Tensor]:
         """Ever smoother copies, averaged within the field so that its rim leaves no halo."""

@@ -14,9 +14,9 @@ from hpc_retina.methods.classes import classes_of, describe_classes
 from hpc_retina.methods.devices import to_unit
 from hpc_retina.methods.protocol import Draw, Method, TrainingData
 from hpc_retina.methods.synthesis.model import Synthesiser
-from hpc_retina.methods.synthesis.networks import FIELDS, RetinaDecoder
+from hpc_retina.methods.synthesis.networks import LAYOUTS, Layout, RetinaDecoder
 from hpc_retina.quality.copies import Screen
-from hpc_retina.quality.detail import disc_is_right
+from hpc_retina.quality.detail import find_disc
 from hpc_retina.quality.sketches import energy_distance, sketches, variety
 from hpc_retina.settings.synthesis import SynthesisConfig
 from hpc_retina.store.pools import Pool
@@ -38,16 +38,19 @@ class Examples:
         if column:
             self.labels[:] = pd.Index(classes).get_indexer(pd.Index(self.pool.table[column]))
         self._aligned = aligned
-        self._mirror: dict[int, bool] = {}
+        self._discs: dict[int, tuple[float, float]] = {}
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         images, masks = self.pool.images(rows), self.pool.masks(rows)
+        discs = np.zeros((len(rows), 2), np.float32)
         for at, row in enumerate(rows.tolist() if self._aligned else ()):
-            if row not in self._mirror:
-                self._mirror[row] = disc_is_right(images[at], masks[at])
-            if self._mirror[row]:
+            if row not in self._discs:
+                self._discs[row] = find_disc(images[at], masks[at])
+            down, across = self._discs[row]
+            discs[at] = down, -abs(across)
+            if across > 0:
                 images[at], masks[at] = images[at, ..., ::-1], masks[at, ..., ::-1]
-        return {"images": images, "masks": masks, "labels": self.labels[rows]}
+        return {"images": images, "masks": masks, "discs": discs, "labels": self.labels[rows]}
 
 
 class Synthesis(Method[SynthesisConfigT, Synthesiser]):
@@ -66,9 +69,9 @@ class Synthesis(Method[SynthesisConfigT, Synthesiser]):
         }
 
     def adapt(self, decoder: RetinaDecoder) -> None:
-        rows = np.linspace(0, len(self.examples.pool) - 1, FIELDS).round().astype(int)
-        arrays = self.examples.read(rows)
-        decoder.adapt(to_unit(arrays["images"]), torch.from_numpy(arrays["masks"]))
+        rows = np.linspace(0, len(self.examples.pool) - 1, LAYOUTS).round().astype(int)
+        batch = {name: torch.from_numpy(array) for name, array in self.examples.read(rows).items()}
+        decoder.adapt(to_unit(batch["images"]), Layout.of(batch))
 
     @classmethod
     def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:

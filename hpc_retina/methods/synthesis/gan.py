@@ -15,7 +15,7 @@ from hpc_retina.methods.schedules import plateau, set_rate
 from hpc_retina.methods.synthesis.base import SAMPLE_COUNT, Synthesis
 from hpc_retina.methods.synthesis.kaplan import KaplanDiscriminator, KaplanGenerator
 from hpc_retina.methods.synthesis.model import Synthesiser
-from hpc_retina.methods.synthesis.networks import Discriminator, RetinaDecoder, view
+from hpc_retina.methods.synthesis.networks import Discriminator, Layout, RetinaDecoder, view
 from hpc_retina.settings.gan import GanConfig
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -71,15 +71,14 @@ class Gan(Synthesis[GanConfig]):
     def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         if not isinstance(self.model, RetinaDecoder):
             return self._published_step(batch, step)
-        config, labels, field = self.config, batch["labels"], batch["masks"].float()
-        set_rate(self.optimizers["generator"], config.generator_rate * plateau(step.progress))
-        set_rate(
-            self.optimizers["discriminator"], config.discriminator_rate * plateau(step.progress)
-        )
-        painted = self.model.paint(step.normal(config.latent_size), labels, field)
-        # Each fake is seen through a real image's field, so the outline gives nothing away.
+        config, labels, layout = self.config, batch["labels"], Layout.of(batch)
+        decay = plateau(step.progress)
+        set_rate(self.optimizers["generator"], config.generator_rate * decay)
+        set_rate(self.optimizers["discriminator"], config.discriminator_rate * decay)
+        painted = self.model.paint(step.normal(config.latent_size), layout)
+        # Each fake has a real image's layout, so that the layout gives nothing away.
         real, fake = (
-            disturb(view(images, field, config.detail_gain), config.augment, step)
+            disturb(view(images, layout, config.detail_gain), config.augment, step)
             for images in (to_unit(batch["images"]), painted.clamp(0.0, 1.0))
         )
         penalised = bool(config.penalty_weight) and step.number % config.penalty_interval == 0

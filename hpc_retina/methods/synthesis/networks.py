@@ -1,13 +1,15 @@
 """Networks shaped for the fundus, in which vessels are a hundredth of the pixels' energy.
 
-Three things that a plain network spends itself on are taken out of its hands. The outline is one
-of the training set's fields of view. Every eye is drawn with its disc on the left, and mirrored at
-random afterwards. And detail is drawn, and judged, apart from the smooth colour and magnified.
+What a plain network would spend itself on is taken out of its hands. It is told the outline and the
+place of the optic disc, which come from the training set. Every eye is drawn with its disc on the
+left, and mirrored at random afterwards. And detail is drawn, and judged, apart from the smooth
+colour and magnified.
 """
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +19,15 @@ from torch.nn import functional as F
 from hpc_retina.methods.devices import channels_last
 from hpc_retina.methods.synthesis.model import Synthesiser
 from hpc_retina.quality.detail import fine_detail
-from hpc_retina.quality.filters import stretch
+from hpc_retina.quality.filters import smooth, stretch
 
-FIELDS = 64
-VIEW_CHANNELS = 5
+LAYOUTS = 64
+VIEW_CHANNELS = 6
 _SLOPE = 0.2
 _COLOUR_SIDE = 16
 _CLASS_CODE = 16
-_CUT_SCALE = 20
+_LAYOUT_SCALE = 20
+_BEACON_SIGMAS, _DISC_JITTER = (0.05, 0.16), 0.015
 _DETAIL_SCALE = 0.1
 _DETAIL_COLOURS = ((1.0, 1.0, 1.0), (0.04, 0.0, 0.0), (0.0, 0.0, 0.04))
 """Detail has one hue. The other rows let it depart a little: more would only be coloured noise."""
@@ -40,11 +43,35 @@ def _widths(size: int, width: int) -> list[int]:
     return [min(width * 2 ** min(n, 3), 512) for n in range(len(halvings(size)) - 1)]
 
 
-def view(images: Tensor, field: Tensor, detail_gain: float) -> Tensor:
-    """What a discriminator or an encoder sees: colour, magnified detail and the field."""
-    detail = detail_gain * fine_detail(images, field)
-    detail = detail * (1 + detail * detail).sqrt().rsqrt()  # so that the disc does not dominate
-    return torch.cat([(3 * images - 1) * field, detail, field], dim=1)
+class Layout(NamedTuple):
+    """What is given about each of N images."""
+
+    labels: Tensor
+    field: Tensor
+    """(N, 1, S, S), of 0 and 1."""
+    disc: Tensor
+    """(N, 2): down and across from the centre, in image widths."""
+
+    @classmethod
+    def of(cls, batch: Mapping[str, Tensor]) -> "Layout":
+        return cls(batch["labels"], batch["masks"].float(), batch["discs"])
+
+    def beacons(self, side: int) -> Tensor:
+        """(N, 2, side, side): a narrow and a wide bell around the disc."""
+        axis = (torch.arange(side, device=self.disc.device) + 0.5) / side - 0.5
+        down, across = (axis - self.disc[..., None]).square().unbind(1)
+        squares = down[:, :, None] + across[:, None, :]
+        return torch.stack([(squares / (-2 * sigma**2)).exp() for sigma in _BEACON_SIGMAS], dim=1)
+
+
+def view(images: Tensor, layout: Layout, detail_gain: float) -> Tensor:
+    """What a discriminator or an encoder sees: colour, magnified detail, a beacon and the field."""
+    field, side = layout.field, images.shape[-1]
+    inner = (smooth(field, max(1, side / 64)) > 0.95).float()  # or the rim would be most of it
+    detail = detail_gain * fine_detail(images, inner)
+    detail = detail * (1 + detail * detail).sqrt().rsqrt()  # and then the disc
+    beacon = 2 * layout.beacons(side)[:, :1]
+    return torch.cat([(3 * images - 1) * field, detail, beacon, field], dim=1)
 
 
 class Residual(nn.Module):
@@ -58,42 +85,50 @@ class Residual(nn.Module):
 
 
 class RetinaDecoder(Synthesiser):
-    """Of its noise, the last two numbers choose the field and the mirroring."""
+    """Of its noise, the last four numbers choose a layout, move its disc and mirror the image."""
 
     architecture = "retina-decoder"
 
     def __init__(
         self, size: int, latent_size: int, width: int, depth: int, normalise: bool, **classes: Any
     ) -> None:
-        spec = dict(classes, latent_size=latent_size, width=width, depth=depth, normalise=normalise)
-        super().__init__(size, latent_size + 2, **spec)
+        spec: dict[str, Any] = dict(
+            classes, latent_size=latent_size, width=width, depth=depth, normalise=normalise
+        )
+        super().__init__(size, latent_size + 4, **spec)
         self.sides, widths = halvings(size)[::-1], _widths(size, width)[::-1]
         self.embedding = nn.Embedding(max(1, len(self.classes)), _CLASS_CODE)
-        self.seed = nn.Linear(latent_size + _CLASS_CODE + 2, widths[0] * self.sides[0] ** 2)
+        self.seed = nn.Linear(latent_size + _CLASS_CODE + 3, widths[0] * self.sides[0] ** 2)
+        self.doublings = nn.ModuleList(
+            nn.ConvTranspose2d(wide, narrow, 4, 2, 1) for wide, narrow in pairwise(widths)
+        )
+        self.marks = nn.ModuleList(nn.Conv2d(2, width, 1, bias=False) for width in widths)
         self.stages = nn.ModuleList(
             nn.Sequential(
-                nn.ConvTranspose2d(wide, narrow, 4, 2, 1) if level else nn.Identity(),
-                nn.BatchNorm2d(narrow) if normalise else nn.Identity(),
+                nn.BatchNorm2d(width) if normalise else nn.Identity(),
                 nn.LeakyReLU(_SLOPE),
-                *(Residual(narrow) for _ in range(depth)),
+                *(Residual(width) for _ in range(depth)),
             )
-            for level, (wide, narrow) in enumerate(pairwise([0, *widths]))
+            for width in widths
         )
         self.colour_stage = sum(side <= _COLOUR_SIDE for side in self.sides[:-1]) - 1
         self.colour = nn.Conv2d(widths[self.colour_stage], 3, 1)
-        self.tint = nn.Linear(latent_size + _CLASS_CODE + 2, 3)
+        self.tint = nn.Linear(latent_size + _CLASS_CODE + 3, 3)
         self.detail = nn.Conv2d(widths[-1], 3 * 4, 3, padding=1)
         self.known_fields: Tensor
+        self.known_discs: Tensor
         self.detail_colours: Tensor
-        self.register_buffer("known_fields", torch.ones(FIELDS, 1, size, size, dtype=torch.bool))
+        self.register_buffer("known_discs", torch.zeros(LAYOUTS, 2))
+        self.register_buffer("known_fields", torch.ones(LAYOUTS, 1, size, size, dtype=torch.bool))
         self.register_buffer("detail_colours", _DETAIL_SCALE * torch.tensor(_DETAIL_COLOURS))
         channels_last(self)
 
     @torch.no_grad()
-    def adapt(self, images: Tensor, fields: Tensor) -> None:
-        """From FIELDS training images, take the outlines, the mean colour and the detail's hue."""
+    def adapt(self, images: Tensor, layout: Layout) -> None:
+        """From LAYOUTS training images, take the layouts, the mean colour and the detail's hue."""
+        fields = layout.field
         self.known_fields.copy_(fields)
-        fields = fields.float()
+        self.known_discs.copy_(layout.disc)
         mean = (images * fields).sum((0, 2, 3)) / fields.sum()
         self.tint.get_parameter("bias").copy_(2 * mean.logit(0.02))
         planes = images.transpose(0, 1)[:, :, None].expand(-1, -1, 3, -1, -1)
@@ -102,39 +137,41 @@ class RetinaDecoder(Synthesiser):
         hue = (details * details[1]).sum((1, 2, 3, 4)) + 1e-6
         self.detail_colours[0] = _DETAIL_SCALE * (hue / hue[1]).clamp(0, 1.5)
 
-    def paint(self, latent: Tensor, labels: Tensor, field: Tensor) -> Tensor:
-        """The retina from edge to edge, with its disc on the left, to be seen through `field`."""
-        # Told how much of the circle is cut off, it draws a cut's shadow only where there is one.
-        cuts = [_CUT_SCALE * (1 - field.to(latent).amax(axis).mean(2)) for axis in (2, 3)]
-        code = torch.cat([latent, self.embedding(labels), *cuts], dim=1)
-        features = (
-            self.seed(code).unflatten(1, (self.sides[0], self.sides[0], -1)).permute(0, 3, 1, 2)
-        )
-        for level, (stage, side) in enumerate(zip(self.stages, self.sides, strict=False)):
-            features = stage(features)
+    def paint(self, latent: Tensor, layout: Layout) -> Tensor:
+        """The retina from edge to edge, to be seen through the layout's field."""
+        cut = 1 - layout.field.amax(3).mean(2)  # of the circle, at the top and bottom
+        given = _LAYOUT_SCALE * torch.cat([cut, layout.disc[:, :1], layout.disc[:, 1:] + 0.25], 1)
+        code = torch.cat([latent, self.embedding(layout.labels), given], dim=1)
+        features = self.seed(code).unflatten(1, (self.sides[0], self.sides[0], -1)).movedim(3, 1)
+        for level, side in enumerate(self.sides[:-1]):
+            if level:
+                features = self.doublings[level - 1](features)
             if features.shape[-1] > side:  # an odd size
                 features = features[..., :side, :side]
+            beacons = layout.beacons(side).contiguous(memory_format=torch.channels_last)
+            features = self.stages[level](features + self.marks[level](beacons))
             if level == self.colour_stage:
                 colour = self.colour(features)
         colour = stretch((colour + self.tint(code)[..., None, None]) / 2, self.size).sigmoid()
         detail = F.pixel_shuffle(self.detail(features), 2)[..., : self.size, : self.size]
         return colour * torch.einsum("nkhw,kc->nchw", detail, self.detail_colours).exp()
 
-    def field(self, noise: Tensor) -> Tensor:
-        """One of the known fields for each of (N,) standard normal numbers."""
-        return self.known_fields[(torch.special.ndtr(noise) * FIELDS).long().clamp_max(FIELDS - 1)]
-
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
-        field = self.field(noise[:, -2])
-        images = self.paint(noise[:, :-2], labels, field).clamp(0, 1) * field
-        return _mirrored(images, noise[:, -1])
+        chosen = _chosen(noise)
+        disc = self.known_discs[chosen] + _DISC_JITTER * noise[:, -3:-1]
+        layout = Layout(labels, self.known_fields[chosen].to(noise), disc)
+        return _mirrored(self.paint(noise[:, :-4], layout).clamp(0, 1) * layout.field, noise)
 
     def fields(self, noise: Tensor, pictures: np.ndarray) -> np.ndarray:
-        return _mirrored(self.field(noise[:, -2]), noise[:, -1])[:, 0].cpu().numpy()
+        return _mirrored(self.known_fields[_chosen(noise)], noise)[:, 0].cpu().numpy()
+
+
+def _chosen(noise: Tensor) -> Tensor:
+    return (torch.special.ndtr(noise[:, -4].double()) * LAYOUTS).long().clamp_max(LAYOUTS - 1)
 
 
 def _mirrored(planes: Tensor, noise: Tensor) -> Tensor:
-    return torch.where(noise.view(-1, 1, 1, 1) > 0, planes.flip(3), planes)
+    return torch.where(noise[:, -1].view(-1, 1, 1, 1) > 0, planes.flip(3), planes)
 
 
 class Trunk(nn.Sequential):

@@ -15,7 +15,7 @@ from hpc_retina.methods.schedules import cosine, set_rate
 from hpc_retina.methods.synthesis.base import Synthesis
 from hpc_retina.methods.synthesis.kaplan import KaplanAutoencoder
 from hpc_retina.methods.synthesis.model import Synthesiser
-from hpc_retina.methods.synthesis.networks import RetinaDecoder, Trunk, view
+from hpc_retina.methods.synthesis.networks import Layout, RetinaDecoder, Trunk, view
 from hpc_retina.settings.vae import VaeConfig
 
 _ROW = 8
@@ -51,37 +51,35 @@ class Vae(Synthesis[VaeConfig]):
         return {"vae": torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)}
 
     def step(self, batch: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
-        images, field = to_unit(batch["images"]), batch["masks"].float()
-        mean, log_variance = self._encode(self.model, images, field)
+        images, layout = to_unit(batch["images"]), Layout.of(batch)
+        mean, log_variance = self._encode(self.model, images, layout)
         latent = mean + step.normal(self.config.latent_size) * (log_variance / 2).exp()
         if isinstance(self.model, KaplanAutoencoder):
             logits = self.model.decoder(latent)
-            error = F.binary_cross_entropy_with_logits(logits, images, reduction="sum") / len(
-                images
-            )
+            errors = F.binary_cross_entropy_with_logits(logits, images, reduction="none")
+            error = errors.sum((1, 2, 3)).mean()
         else:
             assert isinstance(self.model, RetinaDecoder)
             set_rate(self.optimizers["vae"], self.config.rate * cosine(step.progress))
-            error = self._calibrated(
-                self.model.paint(latent, batch["labels"], field), images, field, step
-            )
+            error = self._calibrated(self.model.paint(latent, layout), images, layout, step)
         kl = kl_divergence(mean, log_variance).mean()
         step.update(self.optimizers["vae"], error + self.config.kl_weight * kl)
         return {"reconstruction": error, "kl": kl}
 
-    def _encode(self, model: Synthesiser, images: Tensor, field: Tensor) -> tuple[Tensor, ...]:
+    def _encode(self, model: Synthesiser, images: Tensor, layout: Layout) -> tuple[Tensor, ...]:
         if isinstance(model, KaplanAutoencoder):
             return tuple(model.encoder(images).chunk(2, dim=1))
-        mean, log_variance = self.encoder(view(images, field, self.config.detail_gain)).chunk(2, 1)
+        mean, log_variance = self.encoder(view(images, layout, self.config.detail_gain)).chunk(2, 1)
         return mean, log_variance.clamp(-12, 4)
 
-    def _calibrated(self, painted: Tensor, images: Tensor, field: Tensor, step: Step) -> Tensor:
+    def _calibrated(self, painted: Tensor, images: Tensor, layout: Layout, step: Step) -> Tensor:
         """Gaussian likelihood at the global batch's own variance (Rybkin et al. 2021), in nats.
 
         Colour and detail each have their variance, which is what makes vessels count.
         """
-        ours, theirs = (view(x, field, self.config.detail_gain)[:, :4] for x in (painted, images))
-        squares, area = (ours - theirs).square().sum((2, 3)).mean(0), field.sum((1, 2, 3)).mean()
+        ours, theirs = (view(x, layout, self.config.detail_gain)[:, :4] for x in (painted, images))
+        squares = (ours - theirs).square().sum((2, 3)).mean(0)
+        area = layout.field.sum((1, 2, 3)).mean()
         totals = torch.cat([squares.detach(), area[None]])
         step.combine([totals])
         variance = totals[:-1] / totals[-1] + _LEAST_VARIANCE
@@ -91,16 +89,18 @@ class Vae(Synthesis[VaeConfig]):
         examples = self.val if len(self.val.pool) else self.examples
         arrays = examples.read(np.arange(_ROW) % len(examples.pool))
         batch = {name: torch.as_tensor(a, device=model.device) for name, a in arrays.items()}
-        images, field, labels = to_unit(batch["images"]), batch["masks"].float(), batch["labels"]
-        codes = self._encode(model, images, field)[0]
+        images, layout = to_unit(batch["images"]), Layout.of(batch)
+        codes = self._encode(model, images, layout)[0]
         steps = torch.linspace(0, 1, _ROW, device=model.device)[:, None]
-        rows = [images, self._decode(model, codes, labels, field)]
+        rows = [images, self._decode(model, codes, layout)]
         for start in (0, 2):
             between = torch.lerp(codes[start], codes[start + 1], steps)
-            rows.append(self._decode(model, between, labels[[start] * _ROW], field[[start] * _ROW]))
+            disc = torch.lerp(layout.disc[start], layout.disc[start + 1], steps)
+            first = Layout(layout.labels[[start] * _ROW], layout.field[[start] * _ROW], disc)
+            rows.append(self._decode(model, between, first))
         return np.concatenate([model.sample(range(3 * _ROW)), to_pictures(torch.cat(rows))])
 
-    def _decode(self, model: Synthesiser, codes: Tensor, labels: Tensor, field: Tensor) -> Tensor:
+    def _decode(self, model: Synthesiser, codes: Tensor, layout: Layout) -> Tensor:
         if isinstance(model, RetinaDecoder):
-            return model.paint(codes, labels, field) * field
-        return model.forward(codes, labels)
+            return model.paint(codes, layout) * layout.field
+        return model.forward(codes, layout.labels)
