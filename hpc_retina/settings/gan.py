@@ -19,7 +19,7 @@ class GanConfig(SynthesisConfig):
     loss: Literal["relativistic", "logistic", "hinge"] = "relativistic"
     """The adversarial loss."""
     penalty_weight: NonNegativeFloat = 1
-    """Gamma, the weight of the gradient penalties on real and on fake images."""
+    """Gamma, the weight of the R1 and R2 penalties, at 64 px. It is scaled by the area."""
     penalty_interval: PositiveInt = 8
     """The penalty is applied every this many steps, at as many times its weight."""
     augment: Annotated[float, Field(ge=0, le=2)] = 1

@@ -13,7 +13,7 @@ class VaeConfig(SynthesisConfig):
     average_images: NonNegativeFloat = 10_000
 
     kl_weight: PositiveFloat = 4
-    """Beta. Above 1, codes keep closer to the prior, at some cost in sharpness."""
+    """Beta at 64 px; it is scaled by the area. More keeps codes nearer the prior, and blurs."""
     rate: PositiveFloat = 4e-4
     """The highest learning rate."""
 

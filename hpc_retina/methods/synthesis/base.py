@@ -61,6 +61,8 @@ class Synthesis(Method[SynthesisConfigT, Synthesiser]):
         self.examples, self.val = (
             Examples(pool, column, classes, not self.baseline) for pool in (data.train, data.val)
         )
+        self.area = (data.size / 64) ** 2
+        """Terms that sum over pixels grow by this, and so must the weights set against them."""
         counts = np.bincount(self.examples.labels).tolist() if column else []
         self.class_spec: dict[str, Any] = {
             "condition": column,

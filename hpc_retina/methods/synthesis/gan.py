@@ -90,7 +90,8 @@ class Gan(Synthesis[GanConfig]):
         if penalised:  # R1 + R2, at intervals and so much the stronger
             (slopes,) = torch.autograd.grad(scores.sum(), both, create_graph=True)
             losses["penalty"] = slopes.square().sum((1, 2, 3)).mean()
-            loss = loss + config.penalty_weight * config.penalty_interval * losses["penalty"]
+            weight = config.penalty_weight * config.penalty_interval * self.area
+            loss = loss + weight * losses["penalty"]
         step.update(self.optimizers["discriminator"], loss)
 
         real_scores = scores.detach()[: len(real)]

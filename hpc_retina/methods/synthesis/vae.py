@@ -63,7 +63,7 @@ class Vae(Synthesis[VaeConfig]):
             set_rate(self.optimizers["vae"], self.config.rate * cosine(step.progress))
             error = self._calibrated(self.model.paint(latent, layout), images, layout, step)
         kl = kl_divergence(mean, log_variance).mean()
-        step.update(self.optimizers["vae"], error + self.config.kl_weight * kl)
+        step.update(self.optimizers["vae"], error + self.config.kl_weight * self.area * kl)
         return {"reconstruction": error, "kl": kl}
 
     def _encode(self, model: Synthesiser, images: Tensor, layout: Layout) -> tuple[Tensor, ...]:
