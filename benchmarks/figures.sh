@@ -14,6 +14,7 @@ sets() {
   for name in idrid drive; do
     hpc-retina ingest "$data/$name" --dataset $name --size 512 --out "$name"
   done
+  hpc-retina ingest "$data/drive" --dataset drive --size 128 --out drive128
 }
 
 restore() { # restore NAME CLEAN_SET DEGRADE_FLAGS...
@@ -35,6 +36,7 @@ enhancement() {
   hpc-retina assess clean-idrid --input idrid --out clean-idrid-results
   restore idrid idrid --where has_optic_disc=true
   restore drive drive --where split=test
+  restore drive128 drive128 --where split=test
 }
 
 draw() { # draw NAME METHOD TRAIN_FLAGS...

@@ -38,8 +38,10 @@ def energy_distance(a: np.ndarray, b: np.ndarray) -> float:
 def variety(fake: np.ndarray, real: np.ndarray) -> float:
     """How far a fake is from its nearest fellow, over the same among as many real images.
 
-    Near 1 for a varied set, and near 0 after a collapse to one mode or to several.
+    Near 1 for a varied set, and near 0 after a collapse to one mode or to several. Only the
+    colours count, since a blurred set has not collapsed.
     """
+    fake, real = (vectors[:, : 3 * _SIDE**2] for vectors in (fake, real))
     gaps = [
         np.median(np.sort(cdist(vectors, vectors))[:, 1]) for vectors in (fake[: len(real)], real)
     ]

@@ -103,7 +103,9 @@ class Synthesis(Method[SynthesisConfigT, Synthesiser]):
         return {"distance": energy_distance(fake, real), "variety": variety(fake, real)}
 
     def score(self, measures: Mapping[str, float]) -> float | None:
-        return measures["distance"] if len(self.val.pool) >= _LEAST_TO_CHOOSE else None
+        # The published recipes keep their last model.
+        choosing = not self.baseline and len(self.val.pool) >= _LEAST_TO_CHOOSE
+        return measures["distance"] if choosing else None
 
     @classmethod
     def warnings(cls, measures: Mapping[str, float]) -> list[str]:
