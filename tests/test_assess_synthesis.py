@@ -49,8 +49,8 @@ def test_the_measures_can_fail(real, backbone, tmp_path):
     value = {
         n: {k: v["value"] for k, v in figures.items()} for n, figures in metrics["figures"].items()
     }
-    for name in ("shuffled", "collapsed"):  # the random backbone is blind to blur
-        assert value[name]["frechet_distance"] > 1.5 * value["same"]["frechet_distance"]
+    # Random weights see colour alone; benchmarks/figures.sh tries the real ones on all three.
+    assert value["collapsed"]["frechet_distance"] > 1.5 * value["same"]["frechet_distance"]
     assert value["collapsed"]["recall"] == 0 < 0.7 < value["same"]["recall"]
     assert value["shuffled"]["branch_length"] < value["same"]["branch_length"] / 10
     assert value["blurred"]["branch_length"] < value["same"]["branch_length"] / 2
