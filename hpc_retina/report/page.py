@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
+from hpc_retina.quality.bootstrap import Estimate
 from hpc_retina.report.wording import interval, title
 from hpc_retina.store.atomic import atomic_write, write_text
 
@@ -20,7 +22,15 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
 )
-_TEMPLATES.filters |= {"heading": title, "interval": interval}
+
+
+def _stacked(estimate: Estimate, digits: int, sign: str = "") -> Markup:
+    """For a table's cell: the interval goes under its value."""
+    value, _, bounds = interval(estimate, digits, sign).partition(" ")
+    return Markup("{}<small>{}</small>").format(value, bounds)
+
+
+_TEMPLATES.filters |= {"heading": title, "interval": interval, "stacked": _stacked}
 
 
 def png_uri(png: bytes) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from hpc_retina.quality.comparison import FLOOR
 
-Judgement = Literal["passes", "short", "fails", "missing"]
+Judgement = Literal["passes", "differs", "partly", "fails", "missing"]
 
 
 def synthesis_verdicts(facts: Mapping[str, Any]) -> dict[str, list[tuple[Judgement, str]]]:
@@ -24,7 +24,7 @@ def _realism(figures: Mapping[str, Any], floor: Mapping[str, Any]) -> list[tuple
     alike, usual = kid <= floor["kid"]["high"], floor["coverage"]["value"]
     return [
         (
-            "passes" if alike else "short",
+            "passes" if alike else "differs",
             f"It {'cannot' if alike else 'can'} be told from real images: KID is {kid:.2f}, where "
             f"real against real reaches {floor['kid']['high']:.2f}.",
         ),
@@ -44,7 +44,7 @@ def _vessels(figures: Mapping[str, Any], floor: Mapping[str, Any]) -> tuple[Judg
 
 
 def _by_share(share: float) -> Judgement:
-    return "passes" if share >= 0.85 else "short" if share >= 0.5 else "fails"
+    return "passes" if share >= 0.85 else "partly" if share >= 0.5 else "fails"
 
 
 def _copies(facts: Mapping[str, Any], name: str) -> tuple[Judgement, str]:
