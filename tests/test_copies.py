@@ -54,6 +54,9 @@ def test_on_real_photographs_copies_are_flagged_and_test_patients_are_not(real_d
     print(f"Flagged: {caught:.1%} of planted copies, {accused:.1%} of test images.")
     assert caught >= 0.95
     assert accused <= 0.02
+    pool = Pool.of([ImageSet(out)], 64)  # with the rejects, some of which share dirt on a lens
+    everything = Screen.of(*(pool.subset(pool.table["split"] == s) for s in ("train", "val")))
+    assert np.mean(everything.closest(copies)[0] > everything.threshold) >= 0.95
 
 
 def test_image_i_is_the_first_candidate_that_passes_in_any_batch():

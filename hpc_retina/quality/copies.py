@@ -28,6 +28,7 @@ _REACH, _LAG_STEP = 6, 0.5
 _SHORTLIST = 4
 _FAINT = 0.004
 _QUANTILE, _CALIBRATION_COUNT, _LEAST_CALIBRATION = 0.995, 4000, 30
+_FENCE, _UNCALIBRATED = 2.5, 0.35
 _THRESHOLD_RANGE = (0.25, 0.6)
 """Above 0.6 altered copies would pass, whatever an unlucky pair of patients scores."""
 _BATCH = 64
@@ -77,22 +78,25 @@ class Screen:
     spectra: Tensor
     """float16 (M, down, across, 2)."""
     ids: list[str]
-    threshold: float = _THRESHOLD_RANGE[1]
+    threshold: float = _UNCALIBRATED
     calibration: str = ""
 
     @classmethod
     def of(cls, train: Pool, val: Pool) -> "Screen":
-        """Its threshold is a score that all but 1 in 200 of other patients' images stay below."""
+        """Its threshold is a score that nearly all of other patients' images stay below."""
         batches = (_pictures(train, rows) for rows in train.spread(len(train), _BATCH))
         spectra = torch.cat([torch.view_as_real(patterns(batch)).half() for batch in batches])
         screen = cls(spectra, list(train.table["id"]))
         if len(val) < _LEAST_CALIBRATION:
             screen.calibration = f"a fixed one, as there are only {len(val)} val images"
-            screen.threshold = sum(_THRESHOLD_RANGE) / 2
             return screen
         held_out = val.spread(_CALIBRATION_COUNT, _BATCH)
         scores = np.concatenate([screen.closest(_pictures(val, rows))[0] for rows in held_out])
-        screen.threshold = float(np.clip(np.quantile(scores, _QUANTILE), *_THRESHOLD_RANGE))
+        # Poor photographs from one camera match by the dirt on its lens. Such outliers must not
+        # lift the threshold: a false alarm costs a redraw, and a miss costs a patient's privacy.
+        median, usual, highest = np.quantile(scores, (0.5, 0.9, _QUANTILE))
+        fence = median + _FENCE * (usual - median)
+        screen.threshold = float(np.clip(min(highest, fence), *_THRESHOLD_RANGE))
         screen.calibration = f"calibrated on {len(scores):,} val images"
         return screen
 
