@@ -41,9 +41,8 @@ def check_screen(real: Path, run: Path) -> None:
     screen, train = Screen.load(run / SCREEN), pictures(real, "train")
     groups = {f"copies at JPEG {q}": [plant(image, q) for image in train] for q in (90, 75, 50)}
     for name, group in {**groups, "test images": pictures(real, "test")}.items():
-        print(
-            f"Flagged {np.mean(screen.closest(group)[0] > screen.threshold):.1%} of {len(group)} {name}"
-        )
+        flagged = np.mean(screen.closest(group)[0] > screen.threshold)
+        print(f"Flagged {flagged:.1%} of {len(group)} {name}")
 
 
 def check_vessels(path: Path) -> None:
@@ -60,9 +59,8 @@ def check_vessels(path: Path) -> None:
         print(f"DRIVE at {size} px: Dice {np.mean(dice):.2f}")
         for name in ours[0]:
             a, b = ([row[name] for row in rows] for rows in (ours, theirs))
-            print(
-                f"  {name}: {np.mean(a):.2f}, masks {np.mean(b):.2f}, r {np.corrcoef(a, b)[0, 1]:.2f}"
-            )
+            correlation = np.corrcoef(a, b)[0, 1]
+            print(f"  {name}: {np.mean(a):.2f}, masks {np.mean(b):.2f}, r {correlation:.2f}")
 
 
 def write_control(
