@@ -39,6 +39,13 @@ enhancement() {
   restore drive128 drive128 --where split=test
 }
 
+dr() {
+  hpc-retina ingest "$data/eyepacs" --dataset eyepacs --labels "${tables[@]}" --size 128 --out eyepacs
+  hpc-retina train grader --preset cpu --target dr_grade --images 30000 --data eyepacs --out dr
+  hpc-retina enhance enhancer --data eyepacs --where split=test --out dr-enhanced
+  hpc-retina assess dr-enhanced --input eyepacs --dr-grader dr --out dr-results
+}
+
 draw() { # draw NAME METHOD TRAIN_FLAGS...
   hpc-retina train "${@:2}" --data eyeq64 --where quality=good,usable --out "$1-run"
   hpc-retina generate "$1-run" --count 1000 --out "$1"
@@ -70,4 +77,4 @@ classes() {
   done
 }
 
-for stage in ${@:-sets enhancement synthesis controls classes}; do "$stage"; done
+for stage in ${@:-sets enhancement dr synthesis controls classes}; do "$stage"; done

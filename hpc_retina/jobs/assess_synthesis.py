@@ -104,9 +104,6 @@ class SynthesisAssessment(TableSweep):
             "backbone": self._features and self._features.identity,
         }
 
-    def plan(self) -> list[str]:
-        return [*super().plan(), *self._reference[2]]
-
     def _sampled(self, source: int, shard: int, table: pd.DataFrame) -> np.ndarray:
         """Which of a shard's rows are among the set's sample, a fixed random one."""
         if source == len(self.contenders):

@@ -46,15 +46,9 @@ def demo(**options: Any) -> Path:
 
     data = run("ingest", photographs, real, labels=labels, size=64, to="phantoms")
     short = {"data": data, "preset": "cpu", "validations": 4}
+    narrow = {"width": 16, "discriminator_width": 16}
     gan = run(
-        "train",
-        "gan",
-        **short,
-        images=12_000,
-        width=16,
-        discriminator_width=16,
-        workers=2,
-        to="gan",
+        "train", "gan", **short, **narrow, where="quality=good", images=16_000, workers=2, to="gan"
     )
     drawn = run("generate", gan, count=256, to="synthetic-phantoms")
     realism = run("assess", drawn, reference=data, features=False, to="synthesis-results")
