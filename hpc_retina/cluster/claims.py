@@ -18,7 +18,7 @@ import psutil
 from hpc_retina.cluster import scheduler
 from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import read_json, write_json
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.formats import FORMAT, read_versioned
 
 JOB = "job"
 _HEARTBEAT_S, _SILENCE_S = 20, 180
@@ -45,8 +45,7 @@ class Claim:
 
     @classmethod
     def read(cls, path: Path) -> "Claim":
-        values = read_json(path)
-        check_format(path, values.pop("format", None))
+        values = read_versioned(path)
         if (ending := path.with_suffix(".ended")).exists():
             values |= {"ended": True, **read_json(ending)}
         return cls(path, **values)

@@ -8,8 +8,8 @@ from typing import Any
 from hpc_retina.cluster.claims import JOB
 from hpc_retina.cluster.work import Work
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import read_json, write_json
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.atomic import write_json
+from hpc_retina.store.formats import FORMAT, read_versioned
 
 
 def _pin_path(work: Work) -> Path:
@@ -24,11 +24,7 @@ def pin(work: Work, recipe: Mapping[str, Any]) -> None:
 
 def _pinned(work: Work) -> dict[str, Any] | None:
     path = _pin_path(work)
-    if not path.exists():
-        return work.recorded_recipe()
-    recipe: dict[str, Any] = read_json(path)
-    check_format(path, recipe.get("format"))
-    return recipe
+    return read_versioned(path) if path.exists() else work.recorded_recipe()
 
 
 def _blank(work: Work) -> bool:

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from hpc_retina.cluster.work import Sweep
-from hpc_retina.store.atomic import read_json, write_json
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.atomic import write_json
+from hpc_retina.store.formats import FORMAT, read_versioned
 from hpc_retina.store.sets import ImageSet
 
 REPORT, METRICS, TABLE = "report.html", "metrics.json", "images.csv"
@@ -52,9 +52,7 @@ class TableSweep(Sweep):
     def measured(self) -> Iterator[pd.DataFrame]:
         """The parts that have rows, one at a time."""
         for part in self.parts():
-            content = read_json(part)
-            check_format(part, content.get("format"))
-            if len(rows := pd.DataFrame(content["columns"])):
+            if len(rows := pd.DataFrame(read_versioned(part)["columns"])):
                 yield rows
 
     def finish(self) -> None:
@@ -66,11 +64,7 @@ class TableSweep(Sweep):
 
     def _recorded(self) -> dict[str, Any]:
         path = self.out / self.manifest
-        if not path.exists():
-            return {}
-        manifest: dict[str, Any] = read_json(path)
-        check_format(path, manifest.get("format"))
-        return manifest
+        return read_versioned(path) if path.exists() else {}
 
     def recorded_recipe(self) -> dict[str, Any] | None:
         return self._recorded().get("recipe")

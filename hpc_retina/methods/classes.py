@@ -1,5 +1,8 @@
 """The classes of a label column, for the methods that predict one or are conditioned on one."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError, suggest
@@ -31,6 +34,12 @@ def classes_of(train: Pool, name: str, flag: str) -> list[Label]:
             "as codes from 0 or as words.\nGroup the values in the label table."
         )
     return classes
+
+
+def of_classes(pool: Pool, name: str, classes: Sequence[Label]) -> tuple[Pool, np.ndarray]:
+    """The rows that have one of `classes`, and each one's place among them."""
+    places = pd.Index(classes).get_indexer(pd.Index(pool.table[name]))
+    return pool.subset(places >= 0), places[places >= 0]
 
 
 def describe_classes(train: Pool, name: str, flag: str) -> str:

@@ -1,10 +1,19 @@
 """The version that every stored format carries."""
 
 from pathlib import Path
+from typing import Any
 
 from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import read_json
 
 FORMAT = 1
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A JSON file of ours, less its `format`, which is checked."""
+    content: dict[str, Any] = read_json(path)
+    check_format(path, content.pop("format", None))
+    return content
 
 
 def check_format(path: Path, version: object) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import checksum, read_json, write_json
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.atomic import checksum, write_json
+from hpc_retina.store.formats import FORMAT, read_versioned
 
 MANIFEST = "run.json"
 MODEL = "model.safetensors"
@@ -58,9 +58,7 @@ class Run:
         """None for a run that was shared without its patient data."""
         if not (self.path / SEEN).exists():
             return None
-        seen = read_json(self.path / SEEN)
-        check_format(self.path / SEEN, seen.pop("format", None))
-        return Seen(**seen)
+        return Seen(**read_versioned(self.path / SEEN))
 
     def seen_notes(self) -> list[str]:
         if self.seen:
@@ -80,9 +78,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} is not a finished run: it has no {MANIFEST}.\n"
             "Give the --out folder of a `train` command, and repeat that command if it stopped."
         )
-    manifest: dict[str, Any] = read_json(path / MANIFEST)
-    check_format(path / MANIFEST, manifest.get("format"))
-    return manifest
+    return read_versioned(path / MANIFEST)
 
 
 def model_intact(path: Path) -> bool:

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import checksum, digest, read_json, write_json
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.atomic import checksum, digest, write_json
+from hpc_retina.store.formats import FORMAT, read_versioned
 from hpc_retina.store.pictures import resize, write_grid
 from hpc_retina.store.shards import damaged, open_shard, read_columns, read_skipped
 from hpc_retina.store.splits import SPLITS
@@ -127,9 +127,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} is not a finished set: it has no {MANIFEST}.\nRepeat the command that was "
             "making it or, if it holds photographs, make a set of them with `hpc-retina ingest`."
         )
-    manifest: dict[str, Any] = read_json(path / MANIFEST)
-    check_format(path / MANIFEST, manifest.get("format"))
-    return manifest
+    return read_versioned(path / MANIFEST)
 
 
 def lost_shards(path: Path, manifest: Mapping[str, Any]) -> list[Path]:

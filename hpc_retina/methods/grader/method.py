@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from hpc_retina.methods.augmentation import crop_and_rotate, flip
-from hpc_retina.methods.classes import Label, classes_of, describe_classes
+from hpc_retina.methods.classes import Label, classes_of, describe_classes, of_classes
 from hpc_retina.methods.devices import to_unit
 from hpc_retina.methods.dinov2 import PATCH, published_shape
 from hpc_retina.methods.grader.networks import Dinov2Grader, Grader, ResNetGrader
@@ -19,6 +18,7 @@ from hpc_retina.methods.schedules import cosine, set_rate
 from hpc_retina.quality.agreement import Agreement
 from hpc_retina.settings.grader import GraderConfig
 from hpc_retina.store.pictures import captioned
+from hpc_retina.store.pools import Pool
 from hpc_retina.store.tables import class_name
 
 _VALIDATION_COUNT, _BATCH = 4096, 16
@@ -34,14 +34,10 @@ class Grading(Method[GraderConfig, Grader]):
     def __init__(self, config: GraderConfig, data: TrainingData) -> None:
         super().__init__(config, data)
         classes = classes_of(data.train, config.target, "--target")
-        self.pools = {
-            name: pool.subset(pool.table[config.target].isin(classes))
-            for name, pool in (("train", data.train), ("val", data.val))
-        }
-        self.labels = {
-            name: pd.Index(classes).get_indexer(pd.Index(pool.table[config.target]))
-            for name, pool in self.pools.items()
-        }
+        self.pools: dict[str, Pool] = {}
+        self.labels: dict[str, np.ndarray] = {}
+        for name, pool in (("train", data.train), ("val", data.val)):
+            self.pools[name], self.labels[name] = of_classes(pool, config.target, classes)
         counts = np.bincount(self.labels["train"]).astype(np.float32)
         weights = counts**-config.balance
         self.weights: Tensor

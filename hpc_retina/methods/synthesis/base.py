@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import pandas as pd
 import torch
 
 from hpc_retina.errors import UserError
-from hpc_retina.methods.classes import classes_of, describe_classes
+from hpc_retina.methods.classes import classes_of, describe_classes, of_classes
 from hpc_retina.methods.devices import to_unit
 from hpc_retina.methods.protocol import Draw, Method, TrainingData
 from hpc_retina.methods.synthesis.model import Synthesiser
@@ -33,10 +32,9 @@ class Examples:
     """The images of a pool that have a class, with their discs on the left if `aligned`."""
 
     def __init__(self, pool: Pool, column: str | None, classes: list[Any], aligned: bool) -> None:
-        self.pool = pool.subset(pool.table[column].isin(classes)) if column else pool
-        self.labels = np.zeros(len(self.pool), np.int64)
+        self.pool, self.labels = pool, np.zeros(len(pool), np.int64)
         if column:
-            self.labels[:] = pd.Index(classes).get_indexer(pd.Index(self.pool.table[column]))
+            self.pool, self.labels = of_classes(pool, column, classes)
         self._aligned = aligned
         self._discs: dict[int, tuple[float, float]] = {}
 
