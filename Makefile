@@ -25,7 +25,7 @@ test-cluster: $(DEV_READY)
 
 # Every fault, the slow ones too.
 drill: $(DEV_READY)
-	$(BIN)/python slurm/throwaway_cluster.py $(BIN)/pytest -m slurm tests/test_drill.py
+	$(BIN)/python slurm/throwaway_cluster.py $(BIN)/pytest -m slurm tests/cluster/test_drill.py
 
 test-install: $(DEV_READY)
 	$(BIN)/pytest -m install

@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from hpc_retina.quality.copies import Screen
-from hpc_retina.quality.vessels import GRID, segment_vessels, tree_measures
 from hpc_retina.store.pictures import resize
 from hpc_retina.store.runs import SCREEN
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import shard_paths, write_shard
+from hpc_retina.tasks.synthesis.memorisation import Screen
+from hpc_retina.tasks.synthesis.vessels import GRID, segment_vessels, tree_measures
 
 RNG = np.random.default_rng(0)
 

@@ -7,6 +7,6 @@ python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch 
 visible=${CUDA_VISIBLE_DEVICES:-0}
 export CUDA_VISIBLE_DEVICES=${visible%%,*} # several would be given several workers, under Ray
 failed=0
-python -m pytest -q "$root/tests/test_devices.py" || failed=1
+python -m pytest -q "$root/tests/training/test_devices.py" || failed=1
 python "$root/benchmarks/speed" "$1" --rows steps batches gpus generate "${@:2}"
 exit $failed

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 import hpc_retina
-from hpc_retina.cluster.scheduler import max_array_tasks
-from hpc_retina.cluster.standing import standings
+from hpc_retina.cluster.slurm.scheduler import max_array_tasks
+from hpc_retina.cluster.status import job_statuses
 from hpc_retina.store.sets import ImageSet
 
 
@@ -41,7 +41,7 @@ def attempt(run: Path, out: Path, count: int, kill_at: int | None = None) -> int
                 if kill_at and writing and len(list(out.glob("shards/*.h5"))) >= kill_at:
                     task.kill()
                     kill_at = None
-        if tick % 10 == 0 and (now := standings([out])[0]).state not in ("running", "queued"):
+        if tick % 10 == 0 and (now := job_statuses([out])[0]).state not in ("running", "queued"):
             print(f"{out.name}: {now.state}. {now.detail}")
             break
         time.sleep(0.5)

@@ -14,8 +14,8 @@ import pandas as pd
 from oct_accuracy import DUKE_COLUMNS, duke_folds, trained
 
 from hpc_retina import load_model
-from hpc_retina.jobs.segment import segmented
 from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.tasks.oct_layers.segment import segmented
 
 SPOILT_SCANS = [0, 5, 8]  # of each subject's 11; the sixth is through the fovea
 

@@ -17,9 +17,9 @@ import torch
 from oct_accuracy import duke_folds, quietly, trained
 
 from hpc_retina import load_model
-from hpc_retina.jobs.segment import segmented
-from hpc_retina.methods.layers.published import load_published
 from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.tasks.oct_layers.published import load_published
+from hpc_retina.tasks.oct_layers.segment import segmented
 
 
 def timed(function, *arguments):

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import Any
 
 from hpc_retina.errors import UserError
-from hpc_retina.settings.commands import COMMANDS
+from hpc_retina.registry import COMMANDS
 
 _HOMES = {
     "open_set": "store.dataset",
-    "load_model": "methods.registry",
+    "load_model": "training.models",
     **{command: f"jobs.{command}" for command in COMMANDS},
 }
 __all__ = ["UserError", *_HOMES]

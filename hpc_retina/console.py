@@ -18,7 +18,7 @@ def say(text: str) -> None:
     print(text, flush=True)
 
 
-def spelt_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     power = min(4, (len(str(int(count))) - 1) // 3)
     return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 

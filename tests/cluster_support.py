@@ -9,7 +9,7 @@ import psutil
 import pytest
 from support import cli, wait_for
 
-from hpc_retina.cluster.claims import Claim
+from hpc_retina.cluster.attempts import Attempt
 
 SLURM = ["--slurm", "cpu", "--cpus", 1, "--memory", "3G"]
 
@@ -44,7 +44,7 @@ def empty_queue(tmp_path, monkeypatch):
 
 
 def job_of(folder):
-    return Claim.newest(folder).job_ids[0]
+    return Attempt.newest(folder).job_ids[0]
 
 
 def log_of(folder):

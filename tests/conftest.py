@@ -11,9 +11,9 @@ from scan_sets import small_scan, write_scans
 from support import encoded, write_files
 
 import hpc_retina
-from hpc_retina.fundus.phantoms import phantom
-from hpc_retina.jobs.demo import write_phantoms
-from hpc_retina.oct.phantoms import Eye
+from hpc_retina.cli.demo import write_phantoms
+from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.phantoms.oct import Eye
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

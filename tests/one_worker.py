@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from hpc_retina.methods.registry import METHODS
-from hpc_retina.settings.methods import resolve_config
-from hpc_retina.settings.train import Pace
+from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.training.data import choose_data, open_sets
-from hpc_retina.training.loop import Loop
-from hpc_retina.training.state import State
-from hpc_retina.training.team import Team
+from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.loop import TrainingLoop
+from hpc_retina.training.models import METHODS
+from hpc_retina.training.presets import resolve_config
+from hpc_retina.training.state import TrainState
 
 
 def work(data, scans, out, rank, size):
-    team = Team(torch.device("cpu"), rank, size)
+    distributed = DistributedContext(torch.device("cpu"), rank, size)
     if size > 1:
         dist.init_process_group("gloo", f"file://{out}/meeting", rank=rank, world_size=size)
     for name, method_class in METHODS.items():
@@ -25,7 +25,7 @@ def work(data, scans, out, rank, size):
         sets = open_sets(config, [scans if name == "layers" else data], {})
         method = method_class(config, choose_data(sets, config)[0])
         method.optimizers = method.make_optimizers()
-        loop = Loop(out / f"{name}{size}", State(method), team, Pace())
+        loop = TrainingLoop(out / f"{name}{size}", TrainState(method), distributed, RuntimeConfig())
         loop.run(lambda: True)
         gradients = {key: p.grad.clone() for key, p in method.named_parameters()}
         loop.run(lambda: False)

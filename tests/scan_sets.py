@@ -1,6 +1,6 @@
 """Small OCT phantoms, and volume sets of them."""
 
-from hpc_retina.oct.phantoms import phantom
+from hpc_retina.phantoms.oct import phantom
 from hpc_retina.store.shards import shard_paths
 from hpc_retina.store.volumes import finish_volume_set, write_volume_shard
 

@@ -10,7 +10,7 @@ from PIL import Image
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, OphthalmicTomographyImageStorage, generate_uid
 
-from hpc_retina.oct.phantoms import Eye, phantom
+from hpc_retina.phantoms.oct import Eye, phantom
 from hpc_retina.store.shards import shard_paths
 from hpc_retina.store.volumes import VolumeSet, finish_volume_set, write_volume_shard
 

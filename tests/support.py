@@ -12,7 +12,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 from scipy import ndimage
 
-from hpc_retina.fundus.phantoms import phantom
+from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import shard_paths, write_shard
 

@@ -13,12 +13,12 @@ from scanners import scan, tiff, vol
 from scipy.io import savemat
 from support import ROOT, write_files
 
+from hpc_retina.cli.demo import write_phantoms
 from hpc_retina.cli.flags import parse
 from hpc_retina.cli.main import main
-from hpc_retina.jobs.demo import write_phantoms
-from hpc_retina.oct.phantoms import Eye
-from hpc_retina.settings.dataset import load_recipe
-from hpc_retina.settings.space import load_space
+from hpc_retina.ingest.recipes import load_recipe
+from hpc_retina.phantoms.oct import Eye
+from hpc_retina.tune.space import load_space
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALLER = {"--preset": "smoke", "--size": "32", "--count": "60", "--images": "64", "--workers": "1"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import hpc_retina
-from hpc_retina.jobs.demo import write_phantoms
+from hpc_retina.cli.demo import write_phantoms
 
 
 def quietly(command: str, *arguments: Any, **options: Any) -> Path:

@@ -16,13 +16,13 @@ from steps import loop_of
 from timing import GPU, check, race, report, seconds
 from torch.utils.data import DataLoader, Dataset
 
-from hpc_retina.fundus.crop import crop_photograph, find_field
-from hpc_retina.methods.protocol import Draw
-from hpc_retina.store.background import ahead
-from hpc_retina.store.pools import Pool
+from hpc_retina.ingest.fundus.crop import crop_photograph, find_field
+from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.training import sampling
-from hpc_retina.training.loop import Loop
+from hpc_retina.training import loader
+from hpc_retina.training.devices import prefetch
+from hpc_retina.training.loop import TrainingLoop
+from hpc_retina.training.method import Sampler
 
 SIDE, BATCH, COPIES = 256, 32, 50
 
@@ -76,19 +76,19 @@ class PngFiles(Dataset[torch.Tensor]):
 
 
 def batches(inputs: Inputs) -> None:
-    pool = Pool.of([ImageSet(inputs.large)], SIDE)
+    pool = ImageDataset.of([ImageSet(inputs.large)], SIDE)
     folder = quietly("export", inputs.large, out=inputs.out / f"{inputs.large.name}-png")
     files = PngFiles([folder / "images" / f"{name}.png" for name in pool.table["id"]])
     steps = range(len(pool) // BATCH)
 
     def read(step: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = Draw(0, range(step * BATCH, (step + 1) * BATCH)).rows(len(pool))
+        rows = Sampler(0, range(step * BATCH, (step + 1) * BATCH)).rows(len(pool))
         return pool.images(rows), pool.masks(rows)
 
     reader = ThreadPoolExecutor(1)
     works = {
         "plain": lambda: sum(map(len, DataLoader(files, BATCH, shuffle=True, drop_last=True))),
-        "ours": lambda: sum(map(len, ahead(read, steps, reader))),
+        "ours": lambda: sum(map(len, prefetch(read, steps, reader))),
     }
     works["ours"]()  # the first read of a shard compares its checksum
     times = race(5, works)
@@ -106,8 +106,8 @@ def batches(inputs: Inputs) -> None:
         )
 
 
-def _waiting(loop: Loop, steps: int) -> Iterator[float]:
-    stream = sampling.batches(loop.method, loop.team, range(10**6))
+def _waiting(loop: TrainingLoop, steps: int) -> Iterator[float]:
+    stream = loader.batches(loop.method, loop.distributed, range(10**6))
     waits: list[float] = []
 
     def train() -> None:

@@ -16,47 +16,51 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from hpc_retina.methods.devices import pick_device, to_unit
-from hpc_retina.methods.enhancer.losses import gradient_penalty
-from hpc_retina.methods.registry import METHODS
-from hpc_retina.quality.fidelity import ms_ssim
-from hpc_retina.settings.methods import resolve_config
-from hpc_retina.settings.train import Pace
+from hpc_retina.metrics.fidelity import ms_ssim
+from hpc_retina.tasks.enhancement.losses import gradient_penalty
+from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.training.data import choose_data, open_sets
-from hpc_retina.training.loop import Loop
-from hpc_retina.training.sampling import batches
-from hpc_retina.training.state import State
-from hpc_retina.training.team import Team
+from hpc_retina.training.devices import pick_device, to_unit
+from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.loader import batches
+from hpc_retina.training.loop import TrainingLoop
+from hpc_retina.training.models import METHODS
+from hpc_retina.training.presets import resolve_config
+from hpc_retina.training.state import TrainState
 
 DEVICE = pick_device()
 BATCH = 16 if GPU else 2
 ROUNDS, REPEATS = (5, 5) if GPU else (3, 1)
 
 # What the estimate assumes.
-SUSTAINED_FLOPS, LEAST_STEP_S = 1e14, 0.03
+SUSTAINED_FLOPS, MIN_STEP_S = 1e14, 0.03
 LINKS = {8: (150e9, 5e-6), 64: (12e9, 10e-6)}
 """GPUs: bytes a second and latency of the slowest link, NVLink or 100 Gb/s InfiniBand."""
 
 
-def loop_of(inputs: Inputs, method: str, preset: str, **options: Any) -> Loop:
-    pace = Pace(**{name: options.pop(name) for name in Pace.model_fields if name in options})
+def loop_of(inputs: Inputs, method: str, preset: str, **options: Any) -> TrainingLoop:
+    runtime = RuntimeConfig(
+        **{name: options.pop(name) for name in RuntimeConfig.model_fields if name in options}
+    )
     config = resolve_config(method, preset, None, options)
     torch.manual_seed(0)
     trained = METHODS[method](config, choose_data(open_sets(config, [inputs.large], {}), config)[0])
     trained.optimizers = trained.to(DEVICE).make_optimizers()
     with contextlib.redirect_stdout(io.StringIO()):
-        return Loop(inputs.empty("loop"), State(trained), Team(DEVICE), pace)
+        return TrainingLoop(
+            inputs.empty("loop"), TrainState(trained), DistributedContext(DEVICE), runtime
+        )
 
 
-def first_batch(loop: Loop) -> dict[str, Tensor]:
-    (batch,) = batches(loop.method, loop.team, range(1))
+def first_batch(loop: TrainingLoop) -> dict[str, Tensor]:
+    (batch,) = batches(loop.method, loop.distributed, range(1))
     return batch
 
 
 class PlainLoop:
     """The same networks. The generator runs twice, and the critic takes two steps."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: TrainingLoop) -> None:
         self.config = config = loop.config
         self.generator, self.critic = map(copy.deepcopy, (loop.method.model, loop.method.critic))
         self.improve = torch.optim.RMSprop(self.generator.parameters(), config.generator_rate)
@@ -94,9 +98,9 @@ def steps(inputs: Inputs) -> None:
     variants = {"ote-gan": ("ote-gan", still), "default": ("default", {})}
     if GPU:
         variants |= {
-            f"{name}, {way}": (preset, {**flags, **pace})
+            f"{name}, {way}": (preset, {**flags, **runtime})
             for name, (preset, flags) in variants.items()
-            for way, pace in (
+            for way, runtime in (
                 ("not compiled", {"compile": False}),
                 ("float32", {"compile": False, "precision": "float32"}),
             )
@@ -115,7 +119,7 @@ def steps(inputs: Inputs) -> None:
         wanted = _gradient(plain.generator)
         gap = (_gradient(ours.method.model) - wanted).norm() / wanted.norm()
 
-        def repeated(trainer: Loop | PlainLoop) -> Callable[[], object]:
+        def repeated(trainer: TrainingLoop | PlainLoop) -> Callable[[], object]:
             return lambda: [trainer.step(batch) for _ in range(REPEATS)]
 
         times = race(ROUNDS, {name: repeated(trainer) for name, trainer in trainers.items()})
@@ -124,7 +128,7 @@ def steps(inputs: Inputs) -> None:
     for name, loop in loops.items():
         step_s = np.median(times[name]) / REPEATS
         detail = (
-            f"{step_s:.3g} s in {loop.arithmetic}; plain ote-gan {plain_s:.3g} s. Batch {BATCH}."
+            f"{step_s:.3g} s in {loop.precision}; plain ote-gan {plain_s:.3g} s. Batch {BATCH}."
         )
         if GPU:
             rate = _flops(inputs, "enhancer", variants[name][0]) * BATCH / step_s
@@ -170,7 +174,7 @@ def many_gpus(inputs: Inputs) -> None:
         with closing(loop_of(inputs, method, preset, compile=False)) as loop:
             size, updates = loop.config.batch_size, len(loop.method.optimizers)
             gradient_bytes = sum(weight.nbytes for weight in loop.method.parameters())
-            step_s = max(size * flops / SUSTAINED_FLOPS, LEAST_STEP_S)
+            step_s = max(size * flops / SUSTAINED_FLOPS, MIN_STEP_S)
             if GPU:
                 batch = first_batch(loop)
                 step_s = np.median(race(9, {"": lambda: loop.step(batch)})[""])  # noqa: B023

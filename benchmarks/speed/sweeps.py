@@ -16,8 +16,8 @@ from steps import DEVICE
 from timing import COMMAND, GPU, ONE_CORE, check, command, race, report, spread
 
 from hpc_retina import load_model
-from hpc_retina.methods.devices import pick_device
 from hpc_retina.store.sets import ImageSet
+from hpc_retina.training.devices import pick_device
 
 # Times the command once its modules are imported, which would hide its growth.
 MEASURED = """

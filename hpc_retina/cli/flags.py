@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
 
+from hpc_retina.cli.config import MonitorSettings
+from hpc_retina.config.base import Positional, Settings, flag
+from hpc_retina.config.placement import Placement
 from hpc_retina.errors import UserError, suggest
-from hpc_retina.settings.base import Positional, Settings, flag
-from hpc_retina.settings.command import Placement
-from hpc_retina.settings.commands import COMMANDS
-from hpc_retina.settings.methods import CONFIGS
-from hpc_retina.settings.steering import Steering
+from hpc_retina.registry import COMMANDS
+from hpc_retina.training.presets import CONFIGS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,7 +76,7 @@ def _add_flags(parser: argparse.ArgumentParser, declarations: Sequence[type[Sett
         about = owner.about(name) + (f" Default: {_typed(default)}." if shown else "")
         options: dict[str, Any] = {"help": about.replace("%", "%%")}
         if bool in kinds:
-            plain = issubclass(owner, Steering) or group is placement
+            plain = issubclass(owner, MonitorSettings) or group is placement
             options["action"] = "store_true" if plain else argparse.BooleanOptionalAction
         else:
             options["metavar"] = _metavar(name, kinds)

@@ -7,145 +7,147 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpc_retina.cluster import pulses, scheduler, versions
+from hpc_retina.cluster import progress as job_progress
+from hpc_retina.cluster import versions
+from hpc_retina.cluster.array_jobs import run_array_locally
+from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.cancelling import stop
-from hpc_retina.cluster.causes import why_unfinished
-from hpc_retina.cluster.claims import Claim
-from hpc_retina.cluster.gangs import run_gang_locally
-from hpc_retina.cluster.orders import Order
+from hpc_retina.cluster.context import JobContext
+from hpc_retina.cluster.distributed_jobs import run_distributed_locally
+from hpc_retina.cluster.failures import why_unfinished
+from hpc_retina.cluster.jobs import ArrayJob, DistributedJob, Job, SearchJob
+from hpc_retina.cluster.processes import local_resources
 from hpc_retina.cluster.recipes import UNSETTLED, check_repeat, pin
-from hpc_retina.cluster.resources import local_resources
-from hpc_retina.cluster.scheduler import SchedulerSilent
-from hpc_retina.cluster.sweeps import run_sweep_locally
-from hpc_retina.cluster.work import Gang, Search, Sweep, Work
-from hpc_retina.console import progress, say, spelt_bytes
+from hpc_retina.cluster.slurm import scheduler
+from hpc_retina.cluster.slurm.scheduler import SchedulerSilent
+from hpc_retina.config.profiles import Profile, load_profile
+from hpc_retina.console import format_bytes, progress, say
 from hpc_retina.errors import UserError
-from hpc_retina.settings.profile import Profile, load_profile
 
 _FIRST_QUERY_S, _LONGEST_QUERY_S = 5.0, 60.0
 
 
-def launch(work: Work) -> Path:
-    """Make `work`'s folder, or with Slurm see that a job is making it. Returns `--out`."""
-    options = work.options
+def launch(job: Job) -> Path:
+    """Make `job`'s folder, or with Slurm see that a job is making it. Returns `--out`."""
+    options = job.options
     profile = load_profile(options)
-    recipe: dict[str, Any] = {"command": work.command, "settings": work.settings()}
-    awaited = _awaited(work, can_wait=profile is not None)
+    recipe: dict[str, Any] = {"command": job.command, "settings": job.settings()}
+    awaited = _awaited(job, can_wait=profile is not None)
     if not awaited:
-        work.settle()
-        recipe = work.recipe()
-    elif work.unsettled():
+        job.settle()
+        recipe = job.recipe()
+    elif job.unsettled():
         recipe[UNSETTLED] = True
     while True:
-        earlier = Claim.newest(work.out)
-        check_repeat(work, recipe)
-        if not awaited and work.finished():
-            say("\n".join(["Already finished.", *work.summary()]))
+        earlier = Attempt.newest(job.out)
+        check_repeat(job, recipe)
+        if not awaited and job.finished():
+            say("\n".join(["Already finished.", *job.summary()]))
             break
         if earlier and earlier.alive():
-            check_repeat(work, recipe, in_progress=True)
+            check_repeat(job, recipe, in_progress=True)
             if options.dry_run or not (awaited and _doomed(earlier)):
-                _join(work, earlier)
+                _join(job, earlier)
                 break
             say(f"Replacing {earlier.holder}, which waits for a job that has failed.")
             stop([earlier])
-        elif _start(work, recipe, profile, awaited, earlier):
+        elif _start(job, recipe, profile, awaited, earlier):
             break
     return options.out
 
 
-def _awaited(work: Work, can_wait: bool) -> dict[Path, Claim]:
+def _awaited(job: Job, can_wait: bool) -> dict[Path, Attempt]:
     """The inputs that Slurm jobs are still making."""
     awaited = {}
-    for folder in work.upstream():
-        claim = Claim.newest(folder)
-        if claim and claim.alive():
-            if not (can_wait and claim.job_ids) or work.recorded_recipe():
+    for folder in job.upstream():
+        attempt = Attempt.newest(folder)
+        if attempt and attempt.alive():
+            if not (can_wait and attempt.job_ids) or job.recorded_recipe():
                 raise UserError(
-                    f"The input {folder} is still being made, by {claim.holder}.\n"
+                    f"The input {folder} is still being made, by {attempt.holder}.\n"
                     "Repeat this command when that has ended."
                 )
-            awaited[folder] = claim
+            awaited[folder] = attempt
     return awaited
 
 
-def _doomed(claim: Claim) -> bool:
-    return claim.waits_in_vain() and not (claim.private / "begun").exists()
+def _doomed(attempt: Attempt) -> bool:
+    return attempt.waits_in_vain() and not (attempt.private / "begun").exists()
 
 
-def _join(work: Work, claim: Claim) -> None:
-    news = f"{work.options.out} is already being made, by {claim.holder}."
-    if not (work.options.slurm or work.options.wait or work.options.dry_run):
+def _join(job: Job, attempt: Attempt) -> None:
+    news = f"{job.options.out} is already being made, by {attempt.holder}."
+    if not (job.options.slurm or job.options.wait or job.options.dry_run):
         raise UserError(f"{news}\nAdd --wait to follow it.")
     say(f"{news} Nothing was submitted.")
-    if work.options.wait and not work.options.dry_run:
-        _follow(work, claim)
+    if job.options.wait and not job.options.dry_run:
+        _follow(job, attempt)
 
 
 def _start(
-    work: Work,
+    job: Job,
     recipe: dict[str, Any],
     profile: Profile | None,
-    awaited: dict[Path, Claim],
-    earlier: Claim | None,
+    awaited: dict[Path, Attempt],
+    earlier: Attempt | None,
 ) -> bool:
     """False if another command claimed the folder first."""
-    after = [claim.job_ids[-1] for claim in awaited.values()]
-    workers = _workers(work, profile, inputs_exist=not awaited)
+    after = [attempt.job_ids[-1] for attempt in awaited.values()]
+    workers = _workers(job, profile, inputs_exist=not awaited)
     waiting = [f"The job will wait for {folder}, and check it then." for folder in awaited]
-    say("\n".join(waiting or work.plan()))
+    say("\n".join(waiting or job.plan()))
     if profile:
-        from hpc_retina.cluster import submission  # only Slurm work needs submitit
-    if work.options.dry_run:
+        from hpc_retina.cluster.slurm import submission  # only Slurm work needs submitit
+    if job.options.dry_run:
         say(f"Dry run: nothing is written. Workers: {workers}.")
         if not awaited:
-            say(_room(work))
+            say(_room(job))
         if profile:
-            say(submission.batch_scripts(work, profile, workers, after))
+            say(submission.batch_scripts(job, profile, workers, after))
         return True
     if profile:
         submission.check_slurm_is_here()
-    claim = Claim.take(
-        work.out,
+    attempt = Attempt.take(
+        job.out,
         earlier,
-        work.command if profile else None,
-        gang=isinstance(work, Gang),
+        job.command if profile else None,
+        distributed=isinstance(job, DistributedJob),
         cluster=scheduler.site_config().get("ClusterName", "") if profile else "",
-        awaited={str(folder): claim.path.name for folder, claim in awaited.items()},
+        awaited={str(folder): attempt.path.name for folder, attempt in awaited.items()},
     )
-    if claim is None:
+    if attempt is None:
         return False
-    order = Order(claim, workers, scratch=profile.scratch if profile else "")
-    with order.ending_on_error():
-        pin(work, recipe)
-        if not work.unsettled():
-            work.prepare()
-        if isinstance(work, Sweep) and not awaited:
-            order = _over_the_rest(order, work)
-        order.issue(work)
+    context = JobContext(attempt, workers, scratch=profile.scratch if profile else "")
+    with context.ending_on_error():
+        pin(job, recipe)
+        if not job.unsettled():
+            job.prepare()
+        if isinstance(job, ArrayJob) and not awaited:
+            context = _over_the_rest(context, job)
+        context.issue(job)
         if not awaited:
-            name = pulses.KEPT if isinstance(work, Sweep) else "0"
-            pulses.Pulse(work.unit, *work.progress()).write(work.out, name)
+            name = job_progress.KEPT if isinstance(job, ArrayJob) else "0"
+            job_progress.Progress(job.unit, *job.progress()).write(job.out, name)
         versions.mention_changes(earlier)
         if profile:
-            submission.submit(work, order, profile, after)
+            submission.submit(job, context, profile, after)
         else:
-            _run_here(order, work)
+            _run_here(context, job)
     if not profile:
-        say("\n".join(work.summary()))
+        say("\n".join(job.summary()))
         return True
-    say(f"Submitted {claim.holder}. Logs: {order.logs}")
-    if work.options.wait:
-        _follow(work, claim)
+    say(f"Submitted {attempt.holder}. Logs: {context.logs}")
+    if job.options.wait:
+        _follow(job, attempt)
     return True
 
 
-def _workers(work: Work, profile: Profile | None, inputs_exist: bool) -> int:
-    asked = work.options.workers
+def _workers(job: Job, profile: Profile | None, inputs_exist: bool) -> int:
+    asked = job.options.workers
     if profile is None:
-        workers = asked or _whole_trials(work, len(local_resources(work.uses_torch).gpus) or 1)
-    elif isinstance(work, Gang):
-        workers = asked or _whole_trials(work, profile.nodes * max(profile.gpus, 1))
+        workers = asked or _whole_trials(job, len(local_resources(job.uses_torch).gpus) or 1)
+    elif isinstance(job, DistributedJob):
+        workers = asked or _whole_trials(job, profile.nodes * max(profile.gpus, 1))
         if workers < profile.nodes:
             raise UserError(
                 f"{workers} workers would leave some of {profile.nodes} nodes idle. "
@@ -154,21 +156,21 @@ def _workers(work: Work, profile: Profile | None, inputs_exist: bool) -> int:
     else:
         workers = asked or max(profile.array_tasks, profile.nodes * max(profile.gpus, 1))
         workers = min(workers, scheduler.max_array_tasks() or workers)
-    if isinstance(work, Search) and work.trial_workers > 1:
-        _check_trial_fits(work, profile)
-    if isinstance(work, Gang):
-        work.check_workers(workers)
-    elif isinstance(work, Sweep) and inputs_exist:
-        workers = min(workers, len(work.parts()))
+    if isinstance(job, SearchJob) and job.trial_workers > 1:
+        _check_trial_fits(job, profile)
+    if isinstance(job, DistributedJob):
+        job.check_workers(workers)
+    elif isinstance(job, ArrayJob) and inputs_exist:
+        workers = min(workers, len(job.parts()))
     return workers
 
 
-def _whole_trials(work: Work, workers: int) -> int:
-    size = work.trial_workers if isinstance(work, Search) else 1
+def _whole_trials(job: Job, workers: int) -> int:
+    size = job.trial_workers if isinstance(job, SearchJob) else 1
     return math.ceil(workers / size) * size
 
 
-def _check_trial_fits(search: Search, profile: Profile | None) -> None:
+def _check_trial_fits(search: SearchJob, profile: Profile | None) -> None:
     if profile:
         gpus, cpus = profile.nodes * profile.gpus, profile.nodes * profile.cpus
     else:
@@ -182,47 +184,47 @@ def _check_trial_fits(search: Search, profile: Profile | None) -> None:
         )
 
 
-def _room(work: Work) -> str:
-    size, files = work.estimate()
-    free = shutil.disk_usage(next(p for p in (work.out, *work.out.parents) if p.exists())).free
+def _room(job: Job) -> str:
+    size, files = job.estimate()
+    free = shutil.disk_usage(next(p for p in (job.out, *job.out.parents) if p.exists())).free
     return (
-        f"The result will take about {spelt_bytes(size)} in {files:,} files, and the job's logs a "
-        f"few files for each task. The disk has {spelt_bytes(free)} free"
+        f"The result will take about {format_bytes(size)} in {files:,} files, and the job's logs a "
+        f"few files for each task. The disk has {format_bytes(free)} free"
         + (", which is too little." if size > free else ", before any quota.")
     )
 
 
-def _over_the_rest(order: Order, sweep: Sweep) -> Order:
-    missing = {index for index, _ in sweep.unfinished()}
-    done = frozenset(range(len(sweep.parts()))) - missing
+def _over_the_rest(context: JobContext, job: ArrayJob) -> JobContext:
+    missing = {index for index, _ in job.unfinished()}
+    done = frozenset(range(len(job.parts()))) - missing
     if done:
-        say(f"Keeping {len(done):,} finished {sweep.unit}; {len(missing):,} to go.")
-    return Order(order.claim, min(order.workers, len(missing)) or 1, parts_done=done)
+        say(f"Keeping {len(done):,} finished {job.unit}; {len(missing):,} to go.")
+    return JobContext(context.attempt, min(context.workers, len(missing)) or 1, parts_done=done)
 
 
-def _run_here(order: Order, work: Work) -> None:
-    versions.require_unchanged(order.claim)
-    with order.claim.heartbeat(), progress(work.unit, work.progress):
-        if isinstance(work, Gang):
-            run_gang_locally(order, work)
+def _run_here(context: JobContext, job: Job) -> None:
+    versions.require_unchanged(context.attempt)
+    with context.attempt.heartbeat(), progress(job.unit, job.progress):
+        if isinstance(job, DistributedJob):
+            run_distributed_locally(context, job)
         else:
-            assert isinstance(work, Sweep)
-            run_sweep_locally(order, work)
+            assert isinstance(job, ArrayJob)
+            run_array_locally(context, job)
 
 
-def _follow(work: Work, claim: Claim) -> None:
+def _follow(job: Job, attempt: Attempt) -> None:
     """Wait for the claim's holder, and end as it did."""
     say("Waiting. Ctrl-C stops the waiting, not the job.")
     pause_s, asked_at, gone = _FIRST_QUERY_S, time.monotonic(), 0
-    with progress(work.unit, work.progress, interval_s=5):
+    with progress(job.unit, job.progress, interval_s=5):
         # Asked twice, because a network filesystem may show the job's last word late.
-        while not (claim := Claim.read(claim.path)).ended and gone < 2:
+        while not (attempt := Attempt.read(attempt.path)).ended and gone < 2:
             time.sleep(1)
             if time.monotonic() - asked_at > pause_s:
                 with suppress(SchedulerSilent):
-                    gone = 0 if claim.alive() else gone + 1
+                    gone = 0 if attempt.alive() else gone + 1
                 pause_s = _FIRST_QUERY_S if gone else min(pause_s * 1.5, _LONGEST_QUERY_S)
                 asked_at = time.monotonic()
-    if claim.failure or not claim.ended:
-        raise UserError(why_unfinished(claim))
-    say("\n".join(work.summary()))
+    if attempt.failure or not attempt.ended:
+        raise UserError(why_unfinished(attempt))
+    say("\n".join(job.summary()))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hpc_retina.cluster.claims import JOB, RECIPE
-from hpc_retina.cluster.work import Work
+from hpc_retina.cluster.attempts import JOB, RECIPE
+from hpc_retina.cluster.jobs import Job
 from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import write_json
 from hpc_retina.store.formats import FORMAT, read_versioned
@@ -15,58 +15,58 @@ UNSETTLED = "unsettled"
 """Marks a recipe that holds only the settings that were known at submission."""
 
 
-def _pin_path(work: Work) -> Path:
-    return work.out / JOB / RECIPE
+def _pin_path(job: Job) -> Path:
+    return job.out / JOB / RECIPE
 
 
-def pin(work: Work, recipe: Mapping[str, Any]) -> None:
+def pin(job: Job, recipe: Mapping[str, Any]) -> None:
     """Record `recipe`. What it lacks, because an input does not exist yet, stays as recorded."""
-    earlier = {} if _blank(work) else _pinned(work) or {}
+    earlier = {} if _blank(job) else _pinned(job) or {}
     if earlier and recipe.get(UNSETTLED):
         recipe = {**earlier, "settings": earlier["settings"] | recipe["settings"]}
     earlier.pop(UNSETTLED, None)
-    write_json(_pin_path(work), {**earlier, **recipe, "format": FORMAT})
+    write_json(_pin_path(job), {**earlier, **recipe, "format": FORMAT})
 
 
-def _pinned(work: Work) -> dict[str, Any] | None:
-    path = _pin_path(work)
-    return read_versioned(path) if path.exists() else work.recorded_recipe()
+def _pinned(job: Job) -> dict[str, Any] | None:
+    path = _pin_path(job)
+    return read_versioned(path) if path.exists() else job.recorded_recipe()
 
 
-def pinned_inputs(work: Work) -> dict[str, Any]:
-    recipe = _pinned(work) or {}
-    return recipe.get("inputs", {}) if recipe.get("command") == work.command else {}
+def pinned_inputs(job: Job) -> dict[str, Any]:
+    recipe = _pinned(job) or {}
+    return recipe.get("inputs", {}) if recipe.get("command") == job.command else {}
 
 
-def _blank(work: Work) -> bool:
-    if not any(entry.name != JOB for entry in work.out.glob("[!.]*")):
+def _blank(job: Job) -> bool:
+    if not any(entry.name != JOB for entry in job.out.glob("[!.]*")):
         return True
-    return (_pinned(work) or {}).get("command") == work.command and work.made_nothing()
+    return (_pinned(job) or {}).get("command") == job.command and job.made_nothing()
 
 
-def check_repeat(work: Work, recipe: Mapping[str, Any], *, in_progress: bool = False) -> None:
+def check_repeat(job: Job, recipe: Mapping[str, Any], *, in_progress: bool = False) -> None:
     """Refuse to write `recipe` into a folder that holds something else."""
-    out = work.out
+    out = job.out
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give --out a folder.")
-    recorded = _pinned(work)
-    if _blank(work) and not in_progress:  # an attempt that made nothing binds nobody
-        recorded = work.recorded_recipe()
+    recorded = _pinned(job)
+    if _blank(job) and not in_progress:  # an attempt that made nothing binds nobody
+        recorded = job.recorded_recipe()
     if recorded is None:
-        if _blank(work):
+        if _blank(job):
             return
         raise UserError(f"{out} holds files that this command did not make. Choose a new --out.")
     wanted = json.loads(json.dumps(recipe))
-    if differences := list(_differences(recorded, wanted, None if in_progress else work)):
+    if differences := list(_differences(recorded, wanted, None if in_progress else job)):
         state = "is being made" if in_progress else "was made"
         raise UserError(
-            f"{work.options.out} {state} in another way: {'; '.join(differences)}.\n"
+            f"{job.options.out} {state} in another way: {'; '.join(differences)}.\n"
             "Repeat the command as it was, or choose a new --out."
         )
 
 
 def _differences(
-    recorded: Mapping[str, Any], wanted: Mapping[str, Any], lenient: Work | None
+    recorded: Mapping[str, Any], wanted: Mapping[str, Any], lenient: Job | None
 ) -> Iterator[str]:
     """With `lenient`, less the changes that this work can continue from."""
     if recorded["command"] != wanted["command"]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from hpc_retina.console import say, spelt_bytes
+from hpc_retina.console import format_bytes, say
 from hpc_retina.store.atomic import digest
 from hpc_retina.store.formats import read_versioned
 from hpc_retina.store.manifests import SET, require_intact
@@ -38,7 +38,7 @@ def staged(
     place = Path(os.path.expandvars(scratch))
     size = sum(shard["bytes"] for shards in sets.values() for shard in shards)
     if not os.access(place, os.W_OK) or shutil.disk_usage(place).free < 1.1 * size:
-        say(f"{place} has no room for {spelt_bytes(size)}, so the sets are read where they are.")
+        say(f"{place} has no room for {format_bytes(size)}, so the sets are read where they are.")
         yield None
         return
     with tempfile.TemporaryDirectory("", "hpc-retina-", place, ignore_cleanup_errors=True) as name:
@@ -52,5 +52,5 @@ def staged(
                 require_intact(original, shard["sha256"])  # so that an error names the original
                 shutil.copyfile(original, copy / "shards" / shard["name"])
             shutil.copyfile(path / SET, copy / SET)
-        say(f"Copied {spelt_bytes(size)} of shards to {name}.")
+        say(f"Copied {format_bytes(size)} of shards to {name}.")
         yield Path(name)

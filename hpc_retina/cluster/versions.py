@@ -7,7 +7,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from hpc_retina.cluster.claims import Claim
+from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import write_json
@@ -35,23 +35,23 @@ def differences(before: dict[str, str], now: dict[str, str]) -> str:
     return "; ".join(f"{name} was {before[name]} and is {now.get(name)}" for name in changed)
 
 
-def _file(claim: Claim) -> Path:
-    return claim.path.with_suffix(".versions")
+def _file(attempt: Attempt) -> Path:
+    return attempt.path.with_suffix(".versions")
 
 
-def require_unchanged(claim: Claim) -> None:
+def require_unchanged(attempt: Attempt) -> None:
     """Record the versions at an attempt's first start, and insist on them at any other."""
-    if not _file(claim).exists():
+    if not _file(attempt).exists():
         with suppress(FileExistsError):
-            write_json(_file(claim), {"format": FORMAT, **installed()}, exclusive=True)
-    if changes := differences(read_versioned(_file(claim)), installed()):
+            write_json(_file(attempt), {"format": FORMAT, **installed()}, exclusive=True)
+    if changes := differences(read_versioned(_file(attempt)), installed()):
         raise UserError(
-            f"The code changed while {claim.out} was being made: {changes}.\n"
+            f"The code changed while {attempt.out} was being made: {changes}.\n"
             "Finished work is kept. Repeat the command to continue, with this code or the old."
         )
 
 
-def mention_changes(earlier: Claim | None) -> None:
+def mention_changes(earlier: Attempt | None) -> None:
     recorded = read_versioned(_file(earlier)) if earlier and _file(earlier).exists() else {}
     if changes := differences(recorded, installed()):
         say(f"Continuing with other code than the last attempt had: {changes}.")

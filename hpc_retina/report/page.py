@@ -12,12 +12,12 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
-from hpc_retina.quality.bootstrap import Estimate
+from hpc_retina.metrics.bootstrap import Estimate
 from hpc_retina.report.wording import interval, title
 from hpc_retina.store.atomic import atomic_write, write_text
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("hpc_retina.report"),
+    loader=PackageLoader("hpc_retina", "."),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -1,6 +1,6 @@
 """Names and numbers as every report and summary writes them."""
 
-from hpc_retina.quality.bootstrap import Estimate
+from hpc_retina.metrics.bootstrap import Estimate
 
 _WORDS = {
     "auroc": "AUROC",

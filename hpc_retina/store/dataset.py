@@ -9,7 +9,7 @@ import torch
 from pydantic import TypeAdapter
 from torch.utils.data import Dataset
 
-from hpc_retina.settings.command import Where
+from hpc_retina.config.placement import Where
 from hpc_retina.store.sets import SHUFFLED_SHARDS, ImageSet
 from hpc_retina.store.volumes import VolumeSet, open_any
 

@@ -20,8 +20,7 @@ from hpc_retina.store.formats import FORMAT, read_versioned
 from hpc_retina.store.manifests import SET, damaged, lost_shards, require_intact
 from hpc_retina.store.pictures import thumbnail, write_grid
 from hpc_retina.store.shards import open_shard, read_columns, read_skipped
-from hpc_retina.store.splits import SPLITS
-from hpc_retina.store.tables import describe_where, matches, write_csv
+from hpc_retina.store.tables import SPLITS, describe_where, matches, write_csv
 
 MANIFEST = SET
 SHUFFLED_SHARDS = 384

@@ -1,5 +1,6 @@
 """A set's columns as a table: filtering them, and writing them for a spreadsheet."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,24 @@ import pandas as pd
 
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.store.atomic import atomic_write
-from hpc_retina.store.splits import SPLITS
+
+SPLITS = ("train", "val", "test")
+_TRAIN_SHARE, _VAL_SHARE = 0.70, 0.15
+
+
+def split_of(patient: str) -> str:
+    """70/15/15, whatever the letter case of the patient's id."""
+    position = int.from_bytes(hashlib.sha256(patient.casefold().encode()).digest()[:8]) / 2**64
+    return SPLITS[(position >= _TRAIN_SHARE) + (position >= _TRAIN_SHARE + _VAL_SHARE)]
+
+
+def settle_split(patient: str, official: str | None, val_is_given: bool) -> str:
+    """An `official` split stands. Unless it has a `val` part, one is hashed out of its `train`."""
+    hashed = split_of(patient)
+    if official == "train" and hashed == "val" and not val_is_given:
+        return "val"
+    return official or hashed
+
 
 UNKNOWN = -1
 CODES = {"quality": ("good", "usable", "reject")}

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from hpc_retina.errors import DamagedFile
-from hpc_retina.store.atomic import atomic_write
+from hpc_retina.store.atomic import atomic_write, digest
 from hpc_retina.store.formats import FORMAT, check_format
 
 # One key only: safetensors writes several in random order, which would change the file's checksum.
@@ -47,3 +49,26 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
         sha256.update(name.encode())
         sha256.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
     return sha256.hexdigest()
+
+
+def default_cache() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "hpc-retina" / "features"
+
+
+def remembered(
+    cache: Path, key: object, rows: Sequence[int], compute: Callable[[list[int]], np.ndarray]
+) -> np.ndarray:
+    """`compute(rows)`, (len(rows), F). `key` must hold all else that the vectors depend on."""
+    path = cache / f"{digest([FORMAT, key])}.safetensors"
+    try:
+        saved = read_tensors(path)[0]
+        known = dict(zip(saved["rows"].tolist(), saved["features"].numpy(), strict=True))
+    except (FileNotFoundError, DamagedFile):
+        known = {}
+    if missing := [row for row in rows if row not in known]:
+        known |= zip(missing, compute(missing), strict=True)
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)  # they describe patients
+        vectors = torch.from_numpy(np.stack([*known.values()]))
+        write_tensors(path, {"rows": torch.tensor(list(known)), "features": vectors}, {})
+    return np.stack([known[row] for row in rows])

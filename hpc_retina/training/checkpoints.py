@@ -7,8 +7,8 @@ from hpc_retina.console import say
 from hpc_retina.errors import DamagedFile, UserError
 from hpc_retina.store.runs import CHECKPOINTS
 from hpc_retina.store.tensors import read_tensors, write_tensors
-from hpc_retina.training.state import Counters, State
-from hpc_retina.training.team import Team
+from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.state import Counters, TrainState
 
 _KEEP = 2  # one to spare, in case the newest is damaged
 _NONE = -1
@@ -28,7 +28,7 @@ def saved_images(run: Path) -> int:
     return max((int(path.stem) for path in saved(run)), default=0)
 
 
-def save(run: Path, state: State) -> None:
+def save(run: Path, state: TrainState) -> None:
     path = checkpoint_path(run, state.counters.images_seen)
     write_tensors(path, state.tensors(), {"counters": asdict(state.counters)})
     for old in saved(run)[:-_KEEP]:
@@ -39,21 +39,23 @@ def last_counters(run: Path) -> Counters:
     return Counters(**read_tensors(saved(run)[-1])[1]["counters"])
 
 
-def resume(run: Path, state: State, team: Team) -> bool:
+def resume(run: Path, state: TrainState, distributed: DistributedContext) -> bool:
     """Restore the newest whole checkpoint, if the run has any."""
     # The leader chooses, since nodes can see a network filesystem at different moments.
-    images_seen = team.follow(_restore_newest(run, state) if team.leads else _NONE)
-    if images_seen != _NONE and not team.leads:
+    images_seen = distributed.broadcast(
+        _restore_newest(run, state) if distributed.is_main else _NONE
+    )
+    if images_seen != _NONE and not distributed.is_main:
         _restore(checkpoint_path(run, images_seen), state)
     return images_seen != _NONE
 
 
-def _restore(path: Path, state: State) -> None:
+def _restore(path: Path, state: TrainState) -> None:
     tensors, header = read_tensors(path)
     state.restore(tensors, header["counters"])
 
 
-def _restore_newest(run: Path, state: State) -> int:
+def _restore_newest(run: Path, state: TrainState) -> int:
     damaged: list[Path] = []
     for path in reversed(saved(run)):
         try:

@@ -6,15 +6,15 @@ from pathlib import Path
 import pandas as pd
 
 from hpc_retina.errors import UserError
-from hpc_retina.methods.protocol import TrainingData
-from hpc_retina.oct.scans import ScanPool
-from hpc_retina.quality.overlap import overlaps
-from hpc_retina.settings.method import FundusConfig, MethodConfig
+from hpc_retina.metrics.leakage import overlaps
+from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.lineage import run_behind
-from hpc_retina.store.pools import Pool
 from hpc_retina.store.runs import Seen
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.tasks.oct_layers.data import ScanDataset
+from hpc_retina.training.config import FundusConfig, MethodConfig
+from hpc_retina.training.method import TrainingData
 
 MAX_SIZE = 1024
 
@@ -40,7 +40,7 @@ def choose_data(sets: TrainingSets, config: MethodConfig) -> tuple[TrainingData,
 
 
 def _choose_scans(sets: Sequence[VolumeSet]) -> tuple[TrainingData, list[str]]:
-    pool = ScanPool.of(sets)
+    pool = ScanDataset.of(sets)
     train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
     met = overlaps(val.table, train.table["patient"], train.table["fingerprint"].unique())
     data = TrainingData(train, val.subset(~met))
@@ -71,7 +71,7 @@ def _choose_images(
         )
     if size > MAX_SIZE:
         raise UserError(f"Training stops at {MAX_SIZE} px and the set has {size}. Pass --size.")
-    pool = Pool.of(sets, size)
+    pool = ImageDataset.of(sets, size)
     train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
     if not len(train):
         raise UserError(

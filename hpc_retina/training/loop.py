@@ -15,18 +15,17 @@ from torch import Tensor, nn
 
 from hpc_retina.console import say
 from hpc_retina.errors import TrainingFailed
-from hpc_retina.methods.arithmetic import PLAIN, Arithmetic
-from hpc_retina.methods.protocol import Method, TrainingData
-from hpc_retina.methods.registry import save_model
-from hpc_retina.methods.step import Step, Terms
-from hpc_retina.settings.method import MethodConfig
-from hpc_retina.settings.train import Pace
 from hpc_retina.training import checkpoints
-from hpc_retina.training.journal import Journal
-from hpc_retina.training.pace import vetted, wanted_arithmetic
-from hpc_retina.training.sampling import batches
-from hpc_retina.training.state import State
-from hpc_retina.training.team import Team
+from hpc_retina.training.compilation import choose_precision, verify_compile
+from hpc_retina.training.config import MethodConfig, RuntimeConfig
+from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.loader import batches
+from hpc_retina.training.method import Method, TrainingData
+from hpc_retina.training.metric_logger import MetricLogger
+from hpc_retina.training.models import save_model
+from hpc_retina.training.precision import FLOAT32, Precision
+from hpc_retina.training.state import TrainState
+from hpc_retina.training.step import Losses, Step
 
 _GO_ON, _SAVE, _STOP = range(3)
 _LOG_STEPS, _LOG_POINTS = 50, 200
@@ -40,9 +39,9 @@ def fit(
     method_class: type[Method[Any, Any]],
     config: MethodConfig,
     data: TrainingData,
-    team: Team,
+    distributed: DistributedContext,
     should_stop: Callable[[], bool] = lambda: False,
-    pace: Pace | None = None,
+    runtime: RuntimeConfig | None = None,
     observe: Observer | None = None,
 ) -> bool:
     """Train from the newest checkpoint in `run`. True once the model is saved; False if stopped."""
@@ -50,8 +49,10 @@ def fit(
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)
             method = method_class(config, data)
-        method.optimizers = method.to(team.device).make_optimizers()
-        with closing(Loop(run, State(method), team, pace or Pace(), observe)) as loop:
+        method.optimizers = method.to(distributed.device).make_optimizers()
+        with closing(
+            TrainingLoop(run, TrainState(method), distributed, runtime or RuntimeConfig(), observe)
+        ) as loop:
             return loop.run(should_stop)
     except (MemoryError, RuntimeError) as error:
         on_gpu = isinstance(error, torch.OutOfMemoryError)
@@ -60,28 +61,38 @@ def fit(
             raise
         raise TrainingFailed(
             f"The {'GPU' if on_gpu else 'process'} ran out of memory with {config.batch_size} "
-            f"images of {data.size} px over {team.size} workers.\n"
+            f"images of {data.size} px over {distributed.world_size} workers.\n"
             "Repeat with a small --micro-batch or with more workers, or train a smaller network."
         ) from None
 
 
-class Loop:
+class TrainingLoop:
     def __init__(
-        self, folder: Path, state: State, team: Team, pace: Pace, observe: Observer | None = None
+        self,
+        folder: Path,
+        state: TrainState,
+        distributed: DistributedContext,
+        runtime: RuntimeConfig,
+        observe: Observer | None = None,
     ) -> None:
-        self.folder, self.state, self.team, self.observe = folder, state, team, observe
-        self.method, self.config, self.pace = state.method, state.method.config, pace
-        resumed = checkpoints.resume(folder, state, team)
-        self.journal = Journal(folder, self.images_seen) if team.leads else None
-        if team.leads and resumed:
+        self.folder, self.state, self.distributed, self.observe = (
+            folder,
+            state,
+            distributed,
+            observe,
+        )
+        self.method, self.config, self.runtime = state.method, state.method.config, runtime
+        resumed = checkpoints.resume(folder, state, distributed)
+        self.logger = MetricLogger(folder, self.images_seen) if distributed.is_main else None
+        if distributed.is_main and resumed:
             say(f"Resuming at {self.images_seen:,} images.")
-        elif team.leads:
+        elif distributed.is_main:
             checkpoints.save(folder, state)  # this fixes the length of the schedules
-        self.noise = torch.Generator(team.device)
-        self.arithmetic = self._choose_arithmetic()
+        self.noise = torch.Generator(distributed.device)
+        self.precision = self._choose_precision()
         self.saved_images, self.saved_at = self.images_seen, time.monotonic()
         self.logged_at = time.monotonic()
-        self.losses: list[Terms] = []
+        self.losses: list[Losses] = []
         self.batch_statistics = [
             buffer
             for module in self.method.modules()
@@ -94,21 +105,28 @@ class Loop:
     def images_seen(self) -> int:
         return self.state.counters.images_seen
 
-    def _choose_arithmetic(self) -> Arithmetic:
-        team, steps = self.team, (self.config.images - self.images_seen) // self.config.batch_size
+    def _choose_precision(self) -> Precision:
+        distributed, steps = (
+            self.distributed,
+            (self.config.images - self.images_seen) // self.config.batch_size,
+        )
         torch.backends.cudnn.benchmark = True  # every step has the same shapes
-        arithmetic = wanted_arithmetic(self.pace, team.device, steps)
-        if arithmetic.compiled:
-            (batch,) = batches(self.method, team, range(1))
-            arithmetic = vetted(arithmetic, self.method, partial(self._rehearse, batch), self.pace)
-        if team.leads and arithmetic != PLAIN:
-            say(f"The networks compute in {arithmetic}.")
-        return arithmetic
+        precision = choose_precision(self.runtime, distributed.device, steps)
+        if precision.compiled:
+            (batch,) = batches(self.method, distributed, range(1))
+            precision = verify_compile(
+                precision, self.method, partial(self._rehearse, batch), self.runtime
+            )
+        if distributed.is_main and precision != FLOAT32:
+            say(f"The networks compute in {precision}.")
+        return precision
 
-    def _rehearse(self, batch: Mapping[str, Tensor], arithmetic: Arithmetic) -> list[Tensor]:
+    def _rehearse(self, batch: Mapping[str, Tensor], precision: Precision) -> list[Tensor]:
         # Not number 0, which is one of a GAN's few steps with a penalty.
-        step = replace(self._next_step(), number=1, combine=lambda tensors: None, moves=False)
-        with arithmetic.applied():
+        step = replace(
+            self._next_step(), number=1, all_reduce_mean=lambda tensors: None, moves=False
+        )
+        with precision.applied():
             self.method.step(batch, step)
         return [
             torch.cat([p.grad.flatten() for group in one.param_groups for p in group["params"]])
@@ -120,15 +138,15 @@ class Loop:
         steps = range(self.images_seen // self.config.batch_size, total)
         log_steps = min(_LOG_STEPS, math.ceil(total / _LOG_POINTS))
         validation_steps = math.ceil(total / self.config.validations)
-        with closing(batches(self.method, self.team, steps)) as stream:
+        with closing(batches(self.method, self.distributed, steps)) as stream:
             for done, batch in enumerate(stream, steps.start + 1):
                 self.step(batch)
                 order = _GO_ON
-                if self.team.leads and should_stop():
+                if self.distributed.is_main and should_stop():
                     order = _STOP
-                elif time.monotonic() - self.saved_at >= 60 * self.pace.checkpoint_minutes:
+                elif time.monotonic() - self.saved_at >= 60 * self.runtime.checkpoint_minutes:
                     order = _SAVE
-                order = self.team.follow(order)
+                order = self.distributed.broadcast(order)
                 validating = done % validation_steps == 0 or done == total
                 if validating or order != _GO_ON:
                     self._log()
@@ -137,31 +155,33 @@ class Loop:
                     self._log()
                 if order == _STOP and done < total:
                     return False
-        if self.team.leads:
+        if self.distributed.is_main:
             if self.state.counters.validated_images < self.images_seen:  # the run was cut shorter
                 self._checkpoint(validating=True)
             save_model(self.folder, self.state.kept)
         return True
 
     def _next_step(self) -> Step:
-        size, team = self.config.batch_size, self.team
+        size, distributed = self.config.batch_size, self.distributed
         seeds = np.random.SeedSequence(self.config.seed, spawn_key=[0, self.images_seen])
         self.noise.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
         return Step(
             number=self.images_seen // size,
             progress=min(1.0, self.images_seen / self.state.counters.schedule_images),
             batch_size=size,
-            share=team.share(size),
-            micro_batch=self.pace.micro_batch,
+            share=distributed.share(size),
+            micro_batch=self.runtime.micro_batch,
             generator=self.noise,
-            combine=lambda tensors: team.combine(tensors, size),
+            all_reduce_mean=lambda tensors: distributed.all_reduce_mean(tensors, size),
         )
 
     def step(self, batch: Mapping[str, Tensor]) -> None:
         step = self._next_step()
-        with self.arithmetic.applied():
+        with self.precision.applied():
             self.losses.append(self.method.step(batch, step))
-        step.combine(self.batch_statistics)  # so that the leader's checkpoint is everyone's state
+        step.all_reduce_mean(
+            self.batch_statistics
+        )  # so that the leader's checkpoint is everyone's state
         self.state.advance()
 
     def _log(self) -> None:
@@ -170,39 +190,39 @@ class Loop:
         means = torch.stack(
             [torch.stack([past[n] for past in self.losses if n in past]).mean() for n in names]
         )
-        self.team.combine([means], self.config.batch_size)
+        self.distributed.all_reduce_mean([means], self.config.batch_size)
         values = dict(zip(names, means.tolist(), strict=True))
         for name, value in values.items():
             if not math.isfinite(value):
                 raise self._diverged(f"{name} became {value}")
         rate = len(self.losses) * self.config.batch_size / (time.monotonic() - self.logged_at)
-        if self.journal:
-            self.journal.log(self.images_seen, {**values, "images_per_second": round(rate, 2)})
+        if self.logger:
+            self.logger.log(self.images_seen, {**values, "images_per_second": round(rate, 2)})
         self.losses, self.logged_at = [], time.monotonic()
 
     def _checkpoint(self, validating: bool) -> None:
         if not all(tensor.isfinite().all() for tensor in self.state.tensors().values()):
             raise self._diverged("the weights became non-finite")
-        if self.journal:
+        if self.logger:
             if validating:
-                self._validate(self.journal)
+                self._validate(self.logger)
             checkpoints.save(self.folder, self.state)
         self.saved_images = self.images_seen
         self.saved_at = self.logged_at = time.monotonic()
 
     @torch.no_grad()
-    def _validate(self, journal: Journal) -> None:
+    def _validate(self, logger: MetricLogger) -> None:
         method, model, score = self.method.eval(), self.state.average, None
         if len(method.data.val):
             measures = method.validate(model)
-            journal.log(self.images_seen, {f"val_{name}": v for name, v in measures.items()})
+            logger.log(self.images_seen, {f"val_{name}": v for name, v in measures.items()})
             score = method.score(measures)
             if self.observe:
                 self.observe(self.images_seen, measures)
             for warning in method.warnings(measures):
                 say(f"At {self.images_seen:,} images: {warning}")
         self.state.offer(score if score is not None and math.isfinite(score) else None)
-        journal.show(self.images_seen, method.samples(model))
+        logger.show(self.images_seen, method.samples(model))
         method.train()
 
     def _diverged(self, what: str) -> TrainingFailed:
@@ -216,5 +236,5 @@ class Loop:
         )
 
     def close(self) -> None:
-        if self.journal:
-            self.journal.close()
+        if self.logger:
+            self.logger.close()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpc_retina.methods.protocol import Method, Model
+from hpc_retina.training.method import Method, Model
 
 _WARM_UP = 0.1  # early on, the half-life is at most this share of the images seen
 
@@ -24,7 +24,7 @@ class Counters:
     kept_score: float | None = None
 
 
-class State:
+class TrainState:
     def __init__(self, method: Method[Any, Any]) -> None:
         self.method = method
         self.counters = Counters(method.config.images)

@@ -1,0 +1,27 @@
+"""`cancel`: stop the jobs that are making folders."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpc_retina.cli.config import CancelSettings
+from hpc_retina.cluster.attempts import Attempt
+from hpc_retina.cluster.cancelling import stop
+from hpc_retina.cluster.status import job_statuses, made_folders
+from hpc_retina.console import say
+from hpc_retina.errors import UserError
+
+
+def cancel(folders: str | Path | Sequence[str | Path]) -> list[Path]:
+    """Stop what is making `folders`, or those under them. Returns the folders that were stopped."""
+    checked = CancelSettings.check({"folders": folders})
+    found = job_statuses(made_folders(checked.folders))
+    live = [one for one in found if one.state in ("running", "queued")]
+    attempts = [attempt for one in live if (attempt := Attempt.newest(one.folder))]
+    for attempt in attempts:
+        say(f"Stopping {attempt.holder}, which is making {attempt.out}.")
+    stop(attempts)
+    for one in found:
+        if one.state == "unknown":
+            raise UserError(one.detail)
+    say("Stopped. Repeating a command continues it." if attempts else "Nothing is running there.")
+    return [attempt.out for attempt in attempts]

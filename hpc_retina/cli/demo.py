@@ -1,0 +1,177 @@
+"""`demo`: the whole suite on procedural phantoms, with no data and no network."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tomli_w
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
+
+import hpc_retina
+from hpc_retina.cli.config import DemoSettings
+from hpc_retina.config.base import flag
+from hpc_retina.console import say
+from hpc_retina.errors import UserError
+from hpc_retina.phantoms import oct as oct_phantoms
+from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.store.atomic import atomic_write, write_text
+from hpc_retina.store.bscans import layer_mask
+from hpc_retina.store.pictures import overlay
+from hpc_retina.store.sets import ImageSet
+from hpc_retina.store.tables import write_csv
+from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.tasks.enhancement.degradation import degrade_photograph
+
+_PATIENTS, _SIDE, _BORDER = 120, 192, (32, 6)
+_PHOTOGRAPHS, _SCANS = "phantom-photographs", "phantom-scans"
+_B_SCANS, _COLUMNS, _FOVEA_SPREAD_UM = 41, 128, 400
+_SCANNED = (0, 1, 2, 3, 8, 12)
+"""Patients of whom the split makes four train, one val and one test."""
+
+
+def demo(**options: Any) -> Path:
+    """Run the demo in the folder `out`."""
+    out = DemoSettings.check(options).out
+    photographs = out / _PHOTOGRAPHS
+    if not photographs.exists() and any(out.glob("[!.]*")):
+        raise UserError(f"{out} holds files that the demo did not make. Choose a new --out.")
+    say(f"Drawing {2 * _PATIENTS} phantoms, which are not real eyes, into {photographs}.")
+    labels = write_phantoms(photographs, _PATIENTS)
+    real = Path(str(files("skimage.data") / "retina.jpg"))
+
+    def run(command: str, *arguments: Any, to: str, **flags: Any) -> Path:
+        flags["out"] = out / to
+        words = [
+            command,
+            *arguments,
+            *(word for item in flags.items() for word in _flag_words(*item)),
+        ]
+        say(f"\n$ hpc-retina {shlex.join(map(_typed, words))}")
+        given = [list(arguments)] if command == "ingest" else arguments
+        getattr(hpc_retina, command)(*given, **flags)
+        return out / to
+
+    data = run("ingest", photographs, real, labels=labels, size=64, to="phantoms")
+    short = {"data": data, "preset": "cpu", "validations": 4}
+    narrow = {"width": 16, "discriminator_width": 16}
+    gan = run(
+        "train", "gan", **short, **narrow, where="quality=good", images=16_000, workers=2, to="gan"
+    )
+    drawn = run("generate", gan, count=256, to="synthetic-phantoms")
+    realism = run("assess", drawn, reference=data, features=False, to="synthesis-results")
+    enhancer = run("train", "enhancer", **short, images=1600, size=64, to="enhancer")
+    degraded = run("degrade", data=data, where="quality=good", to="degraded")
+    enhanced = run("enhance", enhancer, data=degraded, to="enhanced")
+    assessment = run("assess", enhanced, input=degraded, reference=data, to="enhancement-results")
+    say(f"\nDrawing {len(_SCANNED)} OCT phantoms into {out / _SCANS}.")
+    recipe = write_scan_phantoms(out / _SCANS, _SCANNED)
+    scans = run("ingest", out / _SCANS, dataset=recipe, to="phantom-volumes")
+    layers = run("train", "layers", data=scans, preset="smoke", images=1600, to="layers")
+    segmented = run("segment", layers, data=scans, to="segmented")
+    thickness = run("assess", segmented, to="thickness-results")
+    _draw_overview(out / "overview.jpg", data, drawn, degraded, enhanced, segmented)
+    say(f"\nDone. Look at {out / 'overview.jpg'}, and open these reports in a browser:")
+    say("\n".join(str(folder / "report.html") for folder in (gan, realism, assessment, thickness)))
+    return out
+
+
+def _draw_overview(
+    path: Path, data: Path, drawn: Path, degraded: Path, enhanced: Path, segmented: Path
+) -> None:
+    """Of test patients, whom no model has met."""
+
+    def pictures(folder: Path, **where: Sequence[str]) -> list[np.ndarray]:
+        images = ImageSet(folder, {"split": ["test"], **where})
+        return [images.image(at) for at in images.table.index[::2][:10]]
+
+    found = VolumeSet(segmented, {"split": ["test"]})
+    position, scans = found.table.index[0], found.source()
+    assert scans
+    lines = found.volume(position).boundaries
+    assert lines is not None
+    shown = range(_B_SCANS // 2 - 12, _B_SCANS // 2 + 13, 6)
+    rows = {
+        "Phantoms": pictures(data, quality=["good"]),
+        "Degraded": pictures(degraded),
+        "Enhanced": pictures(enhanced),
+        "Drawn by\nthe GAN": pictures(drawn),
+        "OCT layers": [overlay(scans.bscan(position, n), lines[n], (256, 200)) for n in shown],
+    }
+    write_overview(path, rows)
+
+
+def _flag_words(name: str, value: Any) -> list[Any]:
+    return [flag(f"no_{name}")] if value is False else [flag(name), value]
+
+
+def _typed(word: Any) -> str:
+    inside = isinstance(word, Path) and word.is_relative_to(Path.cwd())
+    return str(word.relative_to(Path.cwd()) if inside else word)
+
+
+def write_phantoms(folder: Path, patients: int) -> Path:
+    """JPEG files as a camera frames them, a third of them poor. Returns their label table."""
+    table = folder / "labels.csv"
+    if table.exists():
+        return table
+    rows = []
+    for number in range(2 * patients):
+        patient, right = divmod(number, 2)
+        eye = phantom(patient, _SIDE, "right" if right else "left")
+        name = f"phantom{patient:03}_{'right' if right else 'left'}"
+        poor = number % 3 == 0
+        image = (
+            degrade_photograph(eye.image, eye.fov, "cataract", name, 0)[0] if poor else eye.image
+        )
+        with atomic_write(folder / f"{name}.jpg") as scratch:
+            ImageOps.expand(Image.fromarray(image), _BORDER).save(scratch, "JPEG", quality=92)
+        rows.append((name, "reject" if poor else "good", eye.dr_grade))
+    write_csv(table, pd.DataFrame(rows, columns=["image", "quality", "dr_grade"]))
+    return table
+
+
+def write_scan_phantoms(folder: Path, patients: Sequence[int]) -> Path:
+    """TIFF stacks of one eye each, with masks of their layers. Returns their recipe."""
+    recipe = folder / "recipe.toml"
+    if recipe.exists():
+        return recipe
+    for patient in patients:
+        x, y = np.random.default_rng(patient).uniform(-1, 1, 2) * _FOVEA_SPREAD_UM
+        eye = oct_phantoms.Eye(patient, "right" if patient % 2 else "left", (x, y))
+        volume = oct_phantoms.phantom(eye, "volume", scans=_B_SCANS, columns=_COLUMNS)
+        assert volume.bscans is not None and volume.boundaries is not None
+        masks = [layer_mask(lines, volume.rows) for lines in volume.boundaries]
+        for kind, pages in (("scans", list(volume.bscans)), ("masks", masks)):
+            first, *rest = map(Image.fromarray, pages)
+            with atomic_write(folder / kind / f"phantom{patient:03}_{eye.laterality}.tif") as file:
+                first.save(file, "TIFF", save_all=True, append_images=rest)
+    facts = {
+        **volume.spacing._asdict(),
+        "scan_order": "inferior-first",
+        "boundaries": volume.boundary_names,
+        "regions": list(range(1, len(volume.boundary_names))),
+    }
+    files = {"images": "scans/*", "masks": {"layers": "masks/{stem}"}}
+    write_text(recipe, tomli_w.dumps({**files, "oct": facts}))
+    return recipe
+
+
+def write_overview(path: Path, rows: Mapping[str, Sequence[np.ndarray]]) -> None:
+    """Each row is a title and some pictures of one size."""
+    strips = {name: np.concatenate(pictures, axis=1) for name, pictures in rows.items()}
+    heights = [strip.shape[0] / strip.shape[1] for strip in strips.values()]
+    figure = Figure(figsize=(9, 7.9 * sum(heights) + 0.1), layout="constrained")
+    panels = figure.subplots(len(strips), height_ratios=heights)
+    for axes, (name, strip) in zip(panels, strips.items(), strict=True):
+        axes.imshow(strip, interpolation="lanczos")
+        axes.set(xticks=[], yticks=[])
+        axes.set_ylabel(name, rotation=0, ha="right", va="center")
+    with atomic_write(path) as scratch:
+        figure.savefig(
+            scratch, format="jpg", dpi=110, bbox_inches="tight", pil_kwargs={"quality": 90}
+        )

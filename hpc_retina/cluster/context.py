@@ -1,0 +1,126 @@
+"""What every process of one attempt is given, and how the attempt begins and ends."""
+
+import os
+import pickle
+import secrets
+import shutil
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpc_retina.cluster import progress as job_progress
+from hpc_retina.cluster import versions
+from hpc_retina.cluster.attempts import JOB, Attempt
+from hpc_retina.cluster.failures import Cancelled, reported_errors, why_unfinished
+from hpc_retina.cluster.jobs import Job
+from hpc_retina.cluster.recipes import check_repeat, pin
+from hpc_retina.errors import UserError, describe
+from hpc_retina.store.atomic import SCRATCH_PATTERN, atomic_write, write_text
+
+REQUEUE = "requeue-"
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """Small and quick to unpickle: a Slurm task must reach its signal handlers early."""
+
+    attempt: Attempt
+    workers: int
+    parts_done: frozenset[int] = frozenset()
+    """A sweep's parts that were there at submission; the tasks divide the rest."""
+    scratch: str = ""
+    """Where each node of a gang copies the input sets to."""
+
+    @property
+    def private(self) -> Path:
+        return self.attempt.private
+
+    @property
+    def logs(self) -> Path:
+        return self.attempt.logs
+
+    def issue(self, job: Job) -> None:
+        """Clear up after earlier attempts, and leave `job` where other processes find it."""
+        shutil.rmtree(self.private, ignore_errors=True)
+        self.private.mkdir(mode=0o700, exist_ok=True)
+        self.logs.mkdir(exist_ok=True)
+        job_progress.forget(self.attempt.out)
+        self._store(job)
+
+    def _store(self, job: Job) -> None:
+        with atomic_write(self.private / "work.pickle") as scratch:
+            scratch.write_bytes(pickle.dumps(job))
+
+    def load(self) -> Job:
+        job: Job = pickle.loads((self.private / "work.pickle").read_bytes())
+        return job
+
+    def requeue(self) -> None:
+        """Have the batch script put this job, or array task, back in the queue when it returns."""
+        (self.private / f"{REQUEUE}{os.environ['SLURM_JOB_ID']}").touch()
+
+    def begin(self) -> Job:
+        """The work, once its inputs have been checked again where and when it runs."""
+        if self.attempt.cancel_file.exists():
+            raise Cancelled
+        versions.require_unchanged(self.attempt)
+        job, begun = self.load(), self.private / "begun"
+        waited = bool(self.attempt.awaited) and not begun.exists()
+        for folder in map(Path, self.attempt.awaited if waited else ()):
+            attempt = Attempt.newest(folder)
+            if attempt and (attempt.failure or not attempt.ended):
+                raise UserError(f"The input {folder} was not made.\n{why_unfinished(attempt)}")
+        if settling := job.unsettled():
+            job.settle()
+        recipe = job.recipe()
+        check_repeat(job, recipe, in_progress=True)
+        if waited:
+            pin(job, recipe)
+            if settling:
+                job.prepare()
+                self._store(job)
+            begun.touch()
+        return job
+
+    def report(self, error: BaseException) -> None:
+        """Leave a worker's error for the process that ends the attempt."""
+        if not isinstance(error, UserError | OSError):
+            traceback.print_exception(error)
+        write_text(self.private / "errors" / f"{secrets.token_hex(4)}.txt", describe(error))
+
+    def forget_errors(self) -> None:
+        shutil.rmtree(self.private / "errors", ignore_errors=True)
+
+    def errors(self) -> list[str]:
+        return reported_errors(self.attempt)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report(error)
+            raise SystemExit(1) from None
+
+    def finish(self, job: Job) -> None:
+        """Write the folder's last file and give up the claim."""
+        for scratch in job.out.rglob(SCRATCH_PATTERN):  # left by killed processes
+            if JOB not in scratch.relative_to(job.out).parts:
+                scratch.unlink(missing_ok=True)
+        job.finish()
+        self.end()
+
+    def end(self, error: BaseException | None = None) -> None:
+        shutil.rmtree(self.private, ignore_errors=True)
+        self.attempt.end(describe(error) if error else None)
+
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            with suppress(OSError):  # a full disk must not hide the first error
+                self.end(error)
+            raise

@@ -1,0 +1,86 @@
+"""How far each task has come, in small files that `status` reads without opening any data."""
+
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from hpc_retina.cluster.attempts import JOB
+from hpc_retina.console import Meter
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import write_json
+from hpc_retina.store.formats import FORMAT, read_versioned
+
+KEPT = "kept"
+"""Stands for the parts of a sweep that earlier attempts made."""
+
+_FIRST_S, _LATER_S = 1.0, 15.0
+
+
+@dataclass
+class Progress:
+    unit: str
+    done: int
+    """By this task."""
+    total: int
+    """Of all tasks."""
+    per_second: float = 0
+    """Since this task last started; 0 when it has ended."""
+    starts: int = 0
+
+    def write(self, out: Path, task: str) -> None:
+        write_json(_folder(out) / f"{task}.json", {"format": FORMAT, **asdict(self)})
+
+
+def _folder(out: Path) -> Path:
+    return out / JOB / "progress"
+
+
+def forget(out: Path) -> None:
+    shutil.rmtree(_folder(out), ignore_errors=True)
+
+
+def read_progress(out: Path, task: str = "[!.]*") -> list[Progress]:
+    reports = []
+    for file in _folder(out).glob(f"{task}.json"):
+        with suppress(FileNotFoundError):  # a new attempt has just begun
+            reports.append(Progress(**read_versioned(file)))
+    return reports
+
+
+@contextmanager
+def reporting_progress(out: Path, task: int, unit: str, meter: Meter) -> Iterator[None]:
+    """Keep this task's file up to date for as long as the block runs."""
+    starts = sum(earlier.starts for earlier in read_progress(out, str(task))) + 1
+    progress, over = Progress(unit, *meter(), starts=starts), threading.Event()
+    progress.write(out, str(task))
+
+    def beat() -> None:
+        # The rate counts from the first progress, so that the start-up does not drag it down.
+        first: tuple[float, int] | None = None
+        began = time.monotonic()
+        while not over.wait(min(_LATER_S, _FIRST_S + (time.monotonic() - began) / 20)):
+            with suppress(OSError, UserError):
+                done, now = meter()[0], time.monotonic()
+                if done == progress.done:
+                    continue
+                if first and done > progress.done:
+                    progress.per_second = (done - first[1]) / (now - first[0])
+                else:  # also after a restart from an earlier checkpoint
+                    progress.per_second = max(done - progress.done, 0) / (now - began)
+                    first = now, done
+                progress.done = done
+                progress.write(out, str(task))
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        with suppress(OSError, UserError):
+            Progress(unit, *meter(), starts=starts).write(out, str(task))

@@ -1,0 +1,1 @@
+"""The base classes of settings, and Slurm profiles. Nothing here imports torch."""

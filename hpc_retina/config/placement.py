@@ -1,0 +1,84 @@
+"""The settings that commands share."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+
+from hpc_retina.config.base import Location, Settings
+
+
+def _parse_where(value: Any) -> Any:
+    """Accept `"a=1,2 b=3"`, `["a=1,2", "b=3"]` or `{"a": [1, 2], "b": 3}`."""
+    if isinstance(value, str):
+        value = value.split()
+    if isinstance(value, list | tuple):
+        terms, value = value, {}
+        for term in terms:
+            column, equals, wanted = (part.strip() for part in str(term).partition("="))
+            if not (column and equals):
+                raise ValueError("write each filter as COLUMN=VALUE[,VALUE], such as quality=good")
+            if column in value:
+                raise ValueError(f"{column} is given twice; list its values as {column}=A,B")
+            value[column] = wanted
+    if not isinstance(value, dict):
+        return value
+    return {
+        column: sorted(
+            {
+                str(item).strip()
+                for item in (wanted if isinstance(wanted, list | tuple) else str(wanted).split(","))
+            }
+        )
+        for column, wanted in value.items()
+    }
+
+
+Where = Annotated[dict[str, list[str]], BeforeValidator(_parse_where)]
+"""Rows match when each named column holds one of its listed values."""
+
+
+class Placement(Settings):
+    """Where the work runs. None of this is recorded as a setting of the result."""
+
+    workers: PositiveInt | None = None
+    """Total number of processes (default: one per GPU, and at least one per node)."""
+    slurm: str | Location | None = None
+    """Submit to Slurm with this profile: a shipped name, such as cpu, or a TOML file."""
+    wait: bool = False
+    """Follow the Slurm job and exit with its result."""
+    dry_run: bool = False
+    """Check the inputs and print the plan and batch script; write nothing."""
+    nodes: PositiveInt | None = None
+    """Override the profile's number of nodes."""
+    gpus: NonNegativeInt | None = None
+    """Override the profile's GPUs per node."""
+    cpus: PositiveInt | None = None
+    """Override the profile's CPUs per node."""
+    memory: str | None = None
+    """Override the profile's memory per node, such as 32G."""
+    time: str | int | None = None
+    """Override the profile's time limit, such as 24:00:00."""
+    partition: str | None = None
+    """Override the profile's partition."""
+    account: str | None = None
+    """Override the profile's account."""
+    qos: str | None = None
+    """Override the profile's quality of service."""
+
+
+class Command(Placement):
+    """A command that writes one folder. A subclass's docstring is the command's help."""
+
+    out: Location
+    """The folder to write. Repeating the command finishes or repairs it."""
+
+    def recorded(self, *inputs: str) -> dict[str, Any]:
+        """The settings that shape the result. `inputs` name the fields that only locate data."""
+        return self.model_dump(mode="json", exclude={*Command.model_fields, *inputs})
+
+
+class SetCommand(Command):
+    """A command that reads a set."""
+
+    where: Where = {}  # noqa: RUF012
+    """Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable split=test."""

@@ -1,1 +1,0 @@
-"""Colour fundus photographs: reading, cropping, labels and phantoms."""

@@ -1,0 +1,1 @@
+"""`ingest` and `export`: from users' files to sets, and back."""

@@ -1,1 +1,0 @@
-"""What ingesting any modality needs: sources, label tables, patients and ids."""

@@ -1,1 +1,0 @@
-"""One module per command: check the inputs, plan the work, hand it to the cluster layer."""

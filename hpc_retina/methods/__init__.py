@@ -1,1 +1,0 @@
-"""What is trained: networks, losses and one step each."""

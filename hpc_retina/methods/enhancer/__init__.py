@@ -1,1 +1,0 @@
-"""The optimal-transport enhancer."""

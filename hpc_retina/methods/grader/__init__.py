@@ -1,1 +1,0 @@
-"""Classifiers for quality, DR grade or any other label."""

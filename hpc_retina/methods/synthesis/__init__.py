@@ -1,1 +1,0 @@
-"""GANs and VAEs: models that draw photographs from noise."""

@@ -1,0 +1,1 @@
+"""Networks, filters, augmentation and learning-rate schedules that several tasks share."""

@@ -1,1 +1,0 @@
-"""OCT: reading scans, finding their layers and measuring them."""

@@ -1,0 +1,1 @@
+"""Procedural images with known ground truth, for the demo and the tests."""

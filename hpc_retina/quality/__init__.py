@@ -1,1 +1,0 @@
-"""Measures of images, as functions of arrays."""

@@ -1,1 +1,0 @@
-"""Typed settings and presets, free of torch so that the command line starts at once."""

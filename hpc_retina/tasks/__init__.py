@@ -1,0 +1,1 @@
+"""One package for each feature: its settings, networks, commands, metrics and report."""

@@ -1,0 +1,1 @@
+"""`assess`: chooses the assessment that the given sets call for."""

@@ -1,0 +1,1 @@
+"""The optimal-transport enhancer, `degrade`, `enhance` and their assessment."""

@@ -1,0 +1,73 @@
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from hpc_retina.config.base import BACKBONE, Location, Positional, plain_name
+from hpc_retina.config.placement import SetCommand
+from hpc_retina.training.config import FundusConfig
+
+
+class GraderConfig(FundusConfig):
+    """A classifier for image quality, DR grade or any other label column."""
+
+    images: PositiveInt = 400_000
+    batch_size: PositiveInt = 64
+    average_images: NonNegativeFloat = 5_000
+
+    target: Annotated[str, AfterValidator(plain_name)] = "quality"
+    """The column to predict."""
+    network: Literal["dinov2", "resnet"] = "dinov2"
+    """`dinov2` builds on pretrained features; `resnet` has channel attention and starts blank."""
+    backbone: str = BACKBONE
+    """DINOv2's weights: a name on Hugging Face, or a folder with a copy of its files."""
+    tuned_blocks: NonNegativeInt = 0
+    """How many of DINOv2's last blocks are trained too. With none, features are computed once."""
+    width: PositiveInt = 64
+    """Channels of the ResNet's stem."""
+    blocks: Annotated[list[PositiveInt], Field(min_length=1, max_length=5)] = [3, 4, 6, 3]  # noqa: RUF012
+    """Bottleneck blocks in each of the ResNet's stages."""
+    rate: PositiveFloat = 3e-4
+    """The highest learning rate of AdamW."""
+    weight_decay: NonNegativeFloat = 0.1
+    """AdamW's pull of the weights towards zero."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """The share of features hidden from the last layer in training."""
+    balance: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """How far rare classes are weighted up: 0 not at all, 1 until all classes count alike."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "default": {},
+        "resnet50": {"network": "resnet", "images": 1_200_000, "rate": 1e-3, "dropout": 0},
+        "cpu": {"size": 128, "images": 60_000, "average_images": 3_000, "validations": 10},
+        "smoke": {
+            "network": "resnet",
+            "width": 4,
+            "blocks": [1, 1],
+            "images": 512,
+            "batch_size": 16,
+            "average_images": 0,
+            "validations": 2,
+            "rate": 1e-2,
+            "dropout": 0,
+        },
+    }
+
+    def pretrained(self) -> str | None:
+        return self.backbone if self.network == "dinov2" else None
+
+
+class GradeSettings(SetCommand):
+    """Classify a set with a trained grader, and score it where labels exist."""
+
+    run: Annotated[Location, Positional]
+    """The folder that `train grader` wrote."""
+    data: Location
+    """The set to grade."""

@@ -1,0 +1,131 @@
+"""A grader is features and one linear layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hpc_retina.nn.attention import ChannelAttention
+from hpc_retina.nn.dinov2 import Dinov2
+from hpc_retina.store.pictures import resize
+from hpc_retina.training.classes import Label
+from hpc_retina.training.devices import channels_last, to_unit
+from hpc_retina.training.method import Model
+from hpc_retina.training.precision import mixed_precision
+
+
+class Grader(Model):
+    head: nn.Linear
+
+    def __init__(self, size: int, target: str, classes: Sequence[Label], **spec: Any) -> None:
+        super().__init__(size=size, target=target, classes=classes, **spec)
+        self.size, self.target, self.classes = size, target, list(classes)
+
+    def features(self, images: Tensor) -> Tensor:
+        """(N, 3, size, size) in [0, 1] to (N, F)."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The (N, classes) logits."""
+        logits: Tensor = self.head(self.features(images))
+        return logits
+
+    @torch.no_grad()
+    def probabilities(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
+        """(N, classes), for uint8 (S, S, 3) pictures of any size."""
+        images = np.stack([resize(picture, self.size) for picture in pictures])
+        logits = self(to_unit(images, self.device).permute(0, 3, 1, 2))
+        return np.asarray(logits.double().softmax(dim=1).cpu().numpy())
+
+
+class Dinov2Grader(Grader):
+    """Reads four depths: blur and glare show in early layers, which the last one abstracts from."""
+
+    architecture = "dinov2-grader"
+
+    def __init__(
+        self, size: int, target: str, classes: Sequence[Label], shape: Sequence[int], grid: int
+    ) -> None:
+        super().__init__(size, target, classes, shape=shape, grid=grid)
+        width, depth, heads = shape
+        self.backbone = Dinov2(width, depth, heads, grid)
+        self.taps = [max(0, depth * quarter // 4 - 1) for quarter in range(1, 5)]
+        count = width * (1 + 2 * len(self.taps))
+        self.centre: Tensor
+        self.spread: Tensor
+        self.register_buffer("centre", torch.zeros(count))
+        self.register_buffer("spread", torch.ones(count))
+        self.head = nn.Linear(count, len(classes))
+        nn.init.zeros_(self.head.weight)
+
+    @mixed_precision
+    def features(self, images: Tensor) -> Tensor:
+        layers = self.backbone(images)
+        parts = [self.backbone.norm(layers[-1][:, 0])]
+        for tap in self.taps:
+            patches = F.layer_norm(layers[tap][:, 1:], layers[tap].shape[2:])
+            parts += [patches.mean(dim=1), (patches.var(dim=1, correction=0) + 1e-6).sqrt()]
+        return (torch.cat(parts, dim=1) - self.centre) / self.spread
+
+    @torch.no_grad()
+    def standardise(self, batches: Sequence[Tensor]) -> None:
+        """Give each feature a mean of 0 and a variance of about 1 over these images."""
+        features = torch.cat([self.features(images) for images in batches])
+        spread = features.std(dim=0, correction=0)
+        self.centre.copy_(features.mean(dim=0))
+        self.spread.copy_(spread + 0.1 * spread.median() + 1e-4)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        outputs = 4 * width
+        last = _convolution(width, outputs, 1)
+        nn.init.zeros_(last.get_parameter("1.weight"))  # each block starts as the identity
+        self.change = nn.Sequential(
+            _convolution(inputs, width, 1),
+            nn.ReLU(),
+            _convolution(width, width, 3, stride),
+            nn.ReLU(),
+            last,
+            ChannelAttention(outputs.bit_length() // 2 | 1),
+        )
+        same = inputs == outputs and stride == 1
+        self.skip = nn.Identity() if same else _convolution(inputs, outputs, 1, stride)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.relu(self.skip(features) + self.change(features))
+
+
+def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class ResNetGrader(Grader):
+    """With width 64 and blocks 3, 4, 6, 3, this is ResNet-50 with efficient channel attention."""
+
+    architecture = "eca-resnet-grader"
+
+    def __init__(
+        self, size: int, target: str, classes: Sequence[Label], width: int, blocks: Sequence[int]
+    ) -> None:
+        super().__init__(size, target, classes, width=width, blocks=blocks)
+        layers: list[nn.Module] = [_convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+        channels = width
+        for stage, count in enumerate(blocks):
+            for block in range(count):
+                stride = 2 if stage and not block else 1
+                layers.append(Bottleneck(channels, width * 2**stage, stride))
+                channels = 4 * width * 2**stage
+        self.layers = nn.Sequential(*layers)
+        self.head = nn.Linear(channels, len(classes))
+        channels_last(self)
+
+    @mixed_precision
+    def features(self, images: Tensor) -> Tensor:
+        maps: Tensor = self.layers((images * 2 - 1).contiguous(memory_format=torch.channels_last))
+        return maps.mean((2, 3))

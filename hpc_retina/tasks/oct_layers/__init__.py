@@ -1,0 +1,1 @@
+"""Models that find the layer boundaries in OCT B-scans."""

@@ -1,0 +1,70 @@
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from hpc_retina.training.config import MethodConfig
+
+
+class LayersConfig(MethodConfig):
+    """A model of the layer boundaries in OCT B-scans: an appearance term and a shape prior."""
+
+    images: PositiveInt = 400_000
+    """Length of training in crops of B-scans. Raising it continues a finished run."""
+    batch_size: PositiveInt = 16
+    average_images: NonNegativeFloat = 4_000
+
+    appearance: Literal["network", "patches"] = "network"
+    """What finds boundaries in the image: a U-Net, or Rathke's Gaussians, which fit in one step."""
+    column_step: Annotated[int, Field(ge=1, le=16)] = 4
+    """Boundaries are sought in every so many columns, and interpolated between them."""
+    coupling: Annotated[float, Field(ge=0.001, le=10)] = 0.3
+    """Alpha: how firmly the shape prior holds each column. Lower is looser, and slower."""
+    modes: Annotated[int, Field(ge=0, le=200)] = 20
+    """Principal components of the training shapes that the prior keeps."""
+    windows: Annotated[int, Field(ge=4, le=64)] = 24
+    """Overlapping stretches of a scan in which the prior can adapt to disease."""
+    adaptation: NonNegativeFloat = 1.5
+    """How far it adapts in each, in standard deviations of the training shapes; 0 turns it off."""
+    width: PositiveInt = 32
+    """Channels of the U-Net's finest level."""
+    depth: Annotated[int, Field(ge=1, le=6)] = 4
+    """How many times the U-Net halves the rows."""
+    crop_columns: Annotated[int, Field(ge=16)] = 256
+    """Width of a training crop. Its height follows from the retina's thickness."""
+    rate: PositiveFloat = 3e-3
+    """The highest learning rate of AdamW."""
+    weight_decay: NonNegativeFloat = 0.05
+    """AdamW's pull of the weights towards zero."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "default": {},
+        "cpu": {
+            "images": 10_000,
+            "batch_size": 4,
+            "average_images": 400,
+            "validations": 4,
+            "width": 16,
+            "crop_columns": 192,
+            "rate": 6e-3,
+        },
+        "rathke": {
+            "appearance": "patches",
+            "coupling": 0.1,
+            "adaptation": 0,
+            "images": 16,
+            "average_images": 0,
+            "validations": 1,
+        },
+        "smoke": {
+            "images": 400,
+            "batch_size": 4,
+            "average_images": 0,
+            "validations": 2,
+            "modes": 4,
+            "width": 8,
+            "depth": 2,
+            "crop_columns": 48,
+            "rate": 2e-2,
+        },
+    }

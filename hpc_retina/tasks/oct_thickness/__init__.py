@@ -1,0 +1,1 @@
+"""Layer thickness in OCT volumes, and its assessment."""

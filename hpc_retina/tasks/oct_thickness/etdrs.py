@@ -1,0 +1,209 @@
+"""The fovea of a raster of B-scans, and the ETDRS grid around it: rings of 1, 3 and 6 mm."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from hpc_retina.ingest.oct.geometry import raster_step
+from hpc_retina.store.volumes import Volume
+from hpc_retina.tasks.oct_thickness.thickness import (
+    INNER_RETINA,
+    NERVE_FIBRES,
+    NO_EYE,
+    Layer,
+    Sector,
+    sector_mean,
+)
+
+RADII_UM = (500, 1500, 3000)
+SIDES = ("superior", "nasal", "inferior", "temporal")
+SECTORS = (
+    "centre",
+    *(f"{ring}_{side}" for ring in ("inner", "outer") for side in SIDES),
+    "inner_ring",
+    "outer_ring",
+)
+WIDEST_GAP_UM = 400
+"""Thickness is interpolated between B-scans up to this far apart."""
+MAP_STEP_UM = 100
+
+_FINE_UM = 20
+_SEARCH_UM, _SEARCH_STEP_UM = 2500, 40
+_PIT_UM, _RIM_UM = 200, 800
+_MIN_DEPTH = {True: 0.25, False: 0.06}
+"""As a share of the rim's thickness, for the inner retina and for the whole."""
+_MAX_NERVE_FIBRES = 0.18
+"""Of the whole retina on the rim: about 0.07 around a fovea, and 0.3 around an optic cup."""
+
+
+class Place(NamedTuple):
+    """Counted from 0, and not always whole."""
+
+    scan: float
+    column: float
+
+
+@dataclass(frozen=True)
+class Raster:
+    axes: np.ndarray
+    """(2, 2): the columns are the steps to the next B-scan and the next column, in micrometres to
+    the right and downwards."""
+    shape: tuple[int, int]
+    laterality: str
+    upright: bool
+    """Whether it is known which way is superior."""
+
+    @classmethod
+    def of(cls, volume: Volume) -> "Raster | None":
+        """None unless both spacings across the fundus are known."""
+        (scans, _, columns), (_, lateral_um, between_um) = volume.shape, volume.spacing
+        if not (lateral_um and between_um):
+            return None
+        if (places := volume.positions) is not None:
+            along = (places[:, -1] - places[:, 0]).mean(axis=0) / (columns - 1)
+            axes = np.column_stack([raster_step(places), along]).astype(float)
+        else:
+            downwards = -1 if volume.order == "inferior-first" else 1
+            axes = np.array([[0, lateral_um], [downwards * between_um, 0]], float)
+        return cls(
+            axes, (scans, columns), volume.laterality, places is not None or bool(volume.order)
+        )
+
+    @property
+    def middle(self) -> Place:
+        return Place((self.shape[0] - 1) / 2, (self.shape[1] - 1) / 2)
+
+    @property
+    def between_um(self) -> float:
+        return float(np.linalg.norm(self.axes[:, 0]))
+
+    def indices(self, origin: Place, right_um: np.ndarray, down_um: np.ndarray) -> np.ndarray:
+        """(2, ...): the scan and column at these distances from `origin`."""
+        offsets = np.tensordot(np.linalg.inv(self.axes), np.stack([right_um, down_um]), axes=1)
+        return np.asarray(offsets + np.reshape(origin, (2, *[1] * right_um.ndim)))
+
+    def around(self, values: np.ndarray, origin: Place, offsets_um: np.ndarray) -> np.ndarray:
+        """(scans, columns) values on a square grid, as a right eye is seen: nasal on the right.
+
+        NaN outside the scan and in any gap too wide to interpolate.
+        """
+        right, down = np.meshgrid(offsets_um, offsets_um)
+        at = self.indices(origin, -right if self.laterality == "left" else right, down)
+        last = np.reshape(self.shape, (2, 1, 1)) - 1
+        inside = ((at >= -0.5) & (at <= last + 0.5)).all(axis=0)
+        bridged = self._bridged(values)
+        absent = np.isnan(bridged)
+        inside &= ndimage.map_coordinates(absent, at, order=0, mode="nearest") == 0
+        steps_um = np.linalg.norm(self.axes, axis=0)
+        nearest = ndimage.distance_transform_edt(absent, steps_um, False, return_indices=True)
+        plane = np.full(inside.shape, np.nan)
+        # Cubic, since straight lines between sparse B-scans would fill in the foveal pit.
+        plane[inside] = ndimage.map_coordinates(bridged[*nearest], at[:, inside], mode="nearest")
+        return plane.clip(0)
+
+    def _bridged(self, values: np.ndarray) -> np.ndarray:
+        scans, known = np.arange(len(values))[:, None], np.isfinite(values)
+        before = np.maximum.accumulate(np.where(known, scans, 0))
+        after = np.minimum.accumulate(np.where(known, scans, len(values) - 1)[::-1])[::-1]
+        padded = np.pad(values, ((1, 1), (0, 0)), constant_values=np.nan)
+        ends = (before - 1, before, after, after + 1)
+        earlier, first, second, later = (np.take_along_axis(padded, at + 1, axis=0) for at in ends)
+        slope = (second - first) / np.maximum(after - before, 1)
+        # A parabola, bent as the B-scans on either side of the gap suggest.
+        bend = np.nan_to_num((later - second) - (first - earlier)) / (2 * (after - before + 1))
+        between = first + (scans - before) * (slope - bend * (after - scans))
+        return np.where((after - before) * self.between_um < WIDEST_GAP_UM + 1, between, np.nan)
+
+
+def _offsets(reach_um: float, step_um: float) -> np.ndarray:
+    return np.arange(-round(reach_um / step_um), round(reach_um / step_um) + 1) * step_um
+
+
+def find_fovea(raster: Raster, maps: Mapping[Layer, np.ndarray], whole: Layer) -> Place | None:
+    """The deepest pit within 2.5 mm of the middle, if it has a rim all round and is no optic cup.
+
+    It is sought in the inner retina if that is segmented, whose pit outlasts an oedema.
+    """
+    offsets = _offsets(_SEARCH_UM + 2 * _RIM_UM, _SEARCH_STEP_UM)
+    right, down = np.meshgrid(offsets, offsets)
+    inner = INNER_RETINA in maps
+    plane = raster.around(maps[INNER_RETINA if inner else whole], raster.middle, offsets)
+    (floor, measured), (level, _) = (_blurred(plane, um) for um in (_PIT_UM, _RIM_UM))
+    allowed = (np.hypot(right, down) <= _SEARCH_UM) & (measured > 0.8)
+    depth = np.where(allowed, level - floor, -np.inf)
+    peak = np.unravel_index(depth.argmax(), depth.shape)
+    nearby = depth[peak[0] - 1 : peak[0] + 2, peak[1] - 1 : peak[1] + 2]
+    if not allowed.any() or not np.isfinite(nearby).all():
+        return None
+    x, y = right - right[peak], down - down[peak]
+    rim = np.abs(np.hypot(x, y) - 1.25 * _RIM_UM) < _PIT_UM
+    sides = [plane[rim & side] for side in (x > abs(y), -x > abs(y), y > abs(x), -y > abs(x))]
+    heights = [np.nanmean(side) for side in sides if np.isfinite(side).any()]
+    if len(heights) < 2 or floor[peak] > (1 - _MIN_DEPTH[inner]) * min(heights):
+        return None
+    if NERVE_FIBRES in maps and whole != NERVE_FIBRES:
+        fibres, retina = (
+            raster.around(maps[n], raster.middle, offsets)[rim] for n in (NERVE_FIBRES, whole)
+        )
+        if np.nansum(fibres) > _MAX_NERVE_FIBRES * np.nansum(retina):
+            return None
+    nasal, inferior = (
+        grid[peak] + _SEARCH_STEP_UM * _vertex(*line)
+        for grid, line in ((right, nearby[1]), (down, nearby[:, 1]))
+    )
+    mirror = -1 if raster.laterality == "left" else 1
+    return Place(
+        *raster.indices(raster.middle, np.array(mirror * nasal), np.array(inferior)).tolist()
+    )
+
+
+def _blurred(plane: np.ndarray, sigma_um: float) -> tuple[np.ndarray, np.ndarray]:
+    """The local mean of what is measured, and the share that is."""
+    total, weight = (
+        ndimage.gaussian_filter(one, sigma_um / _SEARCH_STEP_UM, mode="constant")
+        for one in (np.nan_to_num(plane), np.isfinite(plane).astype(float))
+    )
+    return total / weight.clip(1e-9), weight
+
+
+def _vertex(before: float, top: float, after: float) -> float:
+    """Of the parabola through three samples, from the middle one."""
+    return 0.5 * (after - before) / max(2 * top - before - after, 1e-12)
+
+
+@cache
+def _sector_masks() -> dict[str, np.ndarray]:
+    nasal, inferior = np.meshgrid(*[_fine_offsets()] * 2)
+    radius = np.hypot(nasal, inferior)
+    # A sample on a diagonal belongs to both its sectors, so that none is favoured.
+    towards = dict(zip(SIDES, (-inferior, nasal, inferior, -nasal), strict=True))
+    farthest = np.maximum(abs(nasal), abs(inferior))
+    masks = {"centre": radius < RADII_UM[0]}
+    for ring, near, far in zip(("inner", "outer"), RADII_UM, RADII_UM[1:], strict=False):
+        masks[f"{ring}_ring"] = (radius >= near) & (radius < far)
+        masks |= {f"{ring}_{s}": masks[f"{ring}_ring"] & (towards[s] == farthest) for s in SIDES}
+    return masks
+
+
+def _fine_offsets() -> np.ndarray:
+    return _offsets(RADII_UM[-1], _FINE_UM)
+
+
+def etdrs_sectors(raster: Raster, values: np.ndarray, fovea: Place) -> dict[str, Sector]:
+    plane = raster.around(values, fovea, _fine_offsets())
+    sectors = {name: sector_mean(plane[_sector_masks()[name]]) for name in SECTORS}
+    for name in SECTORS:
+        if name.endswith(("nasal", "temporal")) and not raster.laterality:
+            sectors[name] = Sector(reason=NO_EYE)
+        if name.endswith(("superior", "inferior")) and not raster.upright:
+            sectors[name] = Sector(reason="the order of the B-scans is not stated")
+    return sectors
+
+
+def centred_map(raster: Raster, values: np.ndarray, fovea: Place) -> np.ndarray:
+    """(61, 61) over the grid's square, with superior at the top and nasal on the right."""
+    return raster.around(values, fovea, _offsets(RADII_UM[-1], MAP_STEP_UM))

@@ -1,0 +1,1 @@
+"""`segment`, and the segmentation of fundus photographs."""

@@ -1,0 +1,1 @@
+"""Synthetic fundus photographs: GANs, VAEs, `generate` and their assessment."""

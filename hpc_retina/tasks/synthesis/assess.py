@@ -1,0 +1,276 @@
+"""`assess --reference`: whether synthetic sets look real, and whether they copy patients."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob
+from hpc_retina.cluster.versions import installed
+from hpc_retina.errors import UserError
+from hpc_retina.nn.dinov2 import SIDE, Features
+from hpc_retina.store.image_dataset import ImageDataset
+from hpc_retina.store.pictures import resize
+from hpc_retina.store.runs import PATIENT_DATA, SCREEN
+from hpc_retina.store.sets import ImageSet, unknown_patients_notes
+from hpc_retina.store.tables import write_csv
+from hpc_retina.store.tensors import default_cache, remembered
+from hpc_retina.tasks.assessment.config import AssessSettings
+from hpc_retina.tasks.synthesis.comparison import (
+    COLUMNS,
+    FLOOR,
+    MIN_SAMPLE,
+    Sample,
+    channel_statistics,
+    compare,
+    sample_size,
+)
+from hpc_retina.tasks.synthesis.evaluated_sets import (
+    EvaluatedSet,
+    open_evaluated_sets,
+    open_reference,
+)
+from hpc_retina.tasks.synthesis.memorisation import Screen
+from hpc_retina.tasks.synthesis.report import write_closest_pairs, write_synthesis_report
+from hpc_retina.tasks.synthesis.verdicts import synthesis_verdicts
+from hpc_retina.tasks.synthesis.vessels import VESSEL_MEASURES, segment_vessels, tree_measures
+
+PAIRS = f"{PATIENT_DATA}/closest_pairs.html"
+_PAIR_COUNT, _GRID_COUNT, _BATCH = 16, 24, 64
+_MEASURES = [*COLUMNS, *VESSEL_MEASURES]
+_INTERNAL = ["position", "patient", "patient_known", "sampled", "features", "closest"]
+
+
+@dataclass
+class SynthesisAssessment(TableJob):
+    """The sources are the contenders and then the reference."""
+
+    options: AssessSettings
+    backbone: Path | None
+
+    command = "assess"
+
+    @cached_property
+    def evaluated_sets(self) -> list[EvaluatedSet]:
+        return open_evaluated_sets(self.options.sets, self.options.where, self.options.runs)
+
+    @cached_property
+    def _reference(self) -> tuple[ImageSet, pd.Index, list[str]]:
+        assert self.options.reference
+        return open_reference(self.options.reference, self.options.where, self.evaluated_sets)
+
+    @cached_property
+    def _features(self) -> Features | None:
+        return Features(self.backbone) if self.backbone else None
+
+    @cached_property
+    def _screens(self) -> list[Screen | None]:
+        """A set without its run is screened against the reference's train split."""
+        fallback = None
+        if not all(one.run for one in self.evaluated_sets):
+            pool = ImageDataset.of([ImageSet(self._reference[0].path)], self._size)
+            train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
+            fallback = Screen.of(train, val) if len(train) else None
+        return [
+            Screen.load(c.run.path / SCREEN) if c.run else fallback for c in self.evaluated_sets
+        ]
+
+    @property
+    def _size(self) -> int:
+        return min(source.size for source in self.sources())
+
+    def sources(self) -> list[ImageSet]:
+        return [*(one.images for one in self.evaluated_sets), self._reference[0]]
+
+    def upstream(self) -> list[Path]:
+        assert self.options.reference
+        return [*self.options.sets, self.options.reference, *self.options.runs]
+
+    def settings(self) -> dict[str, Any]:
+        return {"where": self.options.where, "sample": self.options.sample}
+
+    def inputs(self) -> dict[str, Any]:
+        reference, scored, notes = self._reference
+        for one in self.evaluated_sets:
+            if (recipe := one.images.manifest["recipe"])["command"] == "enhance":
+                raise UserError(
+                    f"{one.images.path} is an enhanced set. Give the --data of its "
+                    f"`{recipe['command']}` command as --input."
+                )
+        counts = [sum(one.images.shard_counts.values()) for one in self.evaluated_sets]
+        sampled = scored[self._sample_ranks(len(scored))]
+        if (
+            not len(scored)
+            or sample_size(reference.table["patient"][sampled], *counts) < MIN_SAMPLE
+        ):
+            raise UserError(
+                f"Too few images: each set needs {MIN_SAMPLE}, and the reference twice that from "
+                f"several unseen patients; it has {len(sampled):,}.\n{notes[-1]}"
+            )
+        return {
+            "sets": [one.images.identity for one in self.evaluated_sets],
+            "runs": [one.run and one.run.identity for one in self.evaluated_sets],
+            "reference": reference.identity,
+            "backbone": self._features and self._features.identity,
+        }
+
+    def _sampled(self, source: int, shard: int, table: pd.DataFrame) -> np.ndarray:
+        """Which of a shard's rows are among the set's sample, a fixed random one."""
+        if source == len(self.evaluated_sets):
+            scored = self._reference[1]
+            total, ranks = len(scored), scored.get_indexer(table.index)
+        else:
+            counts = self.evaluated_sets[source].images.shard_counts
+            total, before = sum(counts.values()), sum(n for s, n in counts.items() if s < shard)
+            ranks = before + np.arange(len(table))
+        return np.isin(ranks, self._sample_ranks(total))
+
+    def _sample_ranks(self, total: int) -> np.ndarray:
+        return np.sort(
+            np.random.default_rng(0).choice(total, min(total, self.options.sample), False)
+        )
+
+    def measure(self, source: int, shard: int) -> pd.DataFrame:
+        images, real = self.sources()[source], source == len(self.evaluated_sets)
+        table = images.shard_table(shard)
+        if not len(table := table[table.index.isin(self._reference[1])] if real else table):
+            return pd.DataFrame()
+
+        rows = pd.DataFrame(
+            {
+                "set": FLOOR if real else self.evaluated_sets[source].name,
+                "id": table["id"].to_numpy(),
+                "position": table.index,
+                "patient": table["patient"].to_numpy(),
+                "patient_known": np.asarray(table.get("patient_known", True)),
+                "sampled": self._sampled(source, shard, table),
+                "copy_score": np.nan,
+                "closest": "",
+            }
+        )
+        if not real and (screen := self._screens[source]):
+            batches = (table.index[at : at + _BATCH] for at in range(0, len(table), _BATCH))
+            found = [screen.closest([images.image(at) for at in batch]) for batch in batches]
+            scores, nearest = map(np.concatenate, zip(*found, strict=True))
+            rows["copy_score"], rows["closest"] = scores, [screen.ids[row] for row in nearest]
+        return rows.join(self._described(images, shard, rows))
+
+    def _described(self, images: ImageSet, shard: int, rows: pd.DataFrame) -> pd.DataFrame:
+        """Every row's measures, and the sampled rows' features. Both are cached for those."""
+        size, network = self._size, self._features
+
+        def pictures(positions: Iterable[int]) -> Iterator[np.ndarray]:
+            return (resize(images.image(at), size) for at in positions)
+
+        def measures(positions: list[int]) -> np.ndarray:
+            fields = (resize(images.mask(at), size) for at in positions)
+            found = list(map(_measures, pictures(positions), fields))
+            return np.reshape(found, (len(positions), len(_MEASURES)))
+
+        values, cached = np.empty((len(rows), len(_MEASURES))), rows["sampled"] & bool(network)
+        values[~cached] = measures(rows["position"][~cached].tolist())
+        vectors = pd.Series([None] * len(rows), dtype=object)
+        if network and (positions := rows["position"][cached].tolist()):
+            cache = self.options.cache or default_cache()
+            key = images.manifest["shards"][shard]["sha256"], images.shard_start(shard), size
+            values[cached] = remembered(cache, [installed(), key], positions, measures)
+            found = remembered(
+                cache, [network.identity, SIDE, key], positions, lambda at: network.of(pictures(at))
+            )
+            vectors[cached] = pd.Series(found.tolist(), rows.index[cached])
+        return pd.DataFrame(values, columns=_MEASURES).assign(features=vectors)
+
+    def conclude(self) -> dict[str, Any]:
+        kept: list[pd.DataFrame] = []
+        closest: dict[str, pd.DataFrame] = {}
+        screens = {
+            one.name: s for one, s in zip(self.evaluated_sets, self._screens, strict=True) if s
+        }
+        counts, flagged = Counter[str](), Counter[str]()
+
+        def public_rows() -> Iterator[pd.DataFrame]:
+            for rows in self.measured():
+                name = rows["set"].iloc[0]
+                counts[name] += len(rows)
+                kept.append(rows[rows["sampled"]])
+                if name in screens:
+                    flagged[name] += int((rows["copy_score"] > screens[name].threshold).sum())
+                    candidates = pd.concat([rows, *([closest[name]] if name in closest else [])])
+                    closest[name] = candidates.nlargest(_PAIR_COUNT, "copy_score")
+                # The table may travel with the report, so it names no real image.
+                yield rows.drop(columns=_INTERNAL).assign(**({"id": ""} if name == FLOOR else {}))
+
+        write_csv(self.out / TABLE, public_rows())
+        samples = {
+            str(name): _sample(rows) for name, rows in pd.concat(kept).groupby("set", sort=False)
+        }
+        sets = {name: sample for name, sample in samples.items() if name != FLOOR}
+        facts = {
+            "kind": "synthesis assessment",
+            "size": self._size,
+            "backbone": self._features
+            and f"{Path(self.options.backbone).name}, class token at {SIDE} px",
+            "images": dict(counts),
+            **compare(sets, samples[FLOOR]),
+            "copies": {
+                one.name: {
+                    "flagged": flagged[one.name],
+                    "threshold": screens[one.name].threshold,
+                    "redrawn": (one.images.manifest["synthetic"] or {}).get("redrawn"),
+                    "training_known": bool(one.run),
+                }
+                for one in self.evaluated_sets
+                if one.name in screens
+            },
+            "notes": [*self._reference[2], *unknown_patients_notes([samples[FLOOR].rows])],
+        }
+        write_synthesis_report(self.out / REPORT, facts, samples, self._grids(samples))
+        if closest:
+            write_closest_pairs(self.out / PAIRS, self._pairs(closest), facts["copies"])
+        verdicts = synthesis_verdicts(facts)
+        lines = [f"{name}: {text}" for name in verdicts for _, text in verdicts[name]]
+        return {**facts, "summary": [*facts["notes"], *lines]}
+
+    def _grids(self, samples: dict[str, Sample]) -> dict[str, list[np.ndarray]]:
+        """Only images that `generate` drew and that pass their own run's screen may be shown."""
+        grids = {}
+        for one, screen in zip(self.evaluated_sets, self._screens, strict=True):
+            if one.run and screen:
+                rows = samples[one.name].rows
+                safe = rows["position"][rows["copy_score"] <= screen.threshold][:_GRID_COUNT]
+                grids[one.name] = [one.images.image(position) for position in safe]
+        return grids
+
+    def _pairs(self, closest: dict[str, pd.DataFrame]) -> dict[str, list[dict[Any, Any]]]:
+        real = ImageSet(self._reference[0].path)
+        places = dict(zip(real.table["id"], real.table.index, strict=True))
+        return {
+            one.name: [
+                {
+                    **row,
+                    "drawn": one.images.image(row["position"]),
+                    "real": real.image(places[row["closest"]])
+                    if row["closest"] in places
+                    else None,
+                }
+                for row in closest[one.name].to_dict("records")
+            ]
+            for one in self.evaluated_sets
+            if one.name in closest
+        }
+
+
+def _measures(image: np.ndarray, fov: np.ndarray) -> list[float]:
+    found = channel_statistics(image, fov) | tree_measures(segment_vessels(image, fov), fov)
+    return [found[name] for name in _MEASURES]
+
+
+def _sample(rows: pd.DataFrame) -> Sample:
+    missing = rows["features"].iloc[0] is None
+    features = None if missing else np.array(rows["features"].tolist(), np.float32)
+    return Sample(rows.drop(columns="features"), features)

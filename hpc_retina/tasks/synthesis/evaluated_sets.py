@@ -1,0 +1,76 @@
+"""The sets of a synthesis assessment, and the real images that it is fair to measure them by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from hpc_retina.errors import UserError
+from hpc_retina.metrics.leakage import SeenPatients
+from hpc_retina.store.lineage import run_behind
+from hpc_retina.store.runs import Run
+from hpc_retina.store.sets import ImageSet, read_manifest
+from hpc_retina.store.tables import describe_where
+from hpc_retina.tasks.synthesis.comparison import FLOOR
+
+Where = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class EvaluatedSet:
+    name: str
+    images: ImageSet
+    run: Run | None
+    """The run that drew it, where that is found with its patient data."""
+
+
+def open_evaluated_sets(
+    paths: Sequence[Path], where: Where, given: Sequence[Path]
+) -> list[EvaluatedSet]:
+    """Of `where`, a synthetic set takes only what concerns the column that it was drawn by."""
+    offered = [Run(path, methods=("gan", "vae")) for path in given]
+    evaluated_sets: list[EvaluatedSet] = []
+    for number, path in enumerate(paths, 1):
+        origin = read_manifest(path)["synthetic"]
+        own = {k: v for k, v in where.items() if not origin or k == origin["condition"]}
+        taken = path.name in (FLOOR, *(other.name for other in evaluated_sets))
+        name = f"{path.name} ({number})" if taken else path.name
+        evaluated_sets.append(EvaluatedSet(name, ImageSet(path, own), run_behind(path, offered)))
+    for run in offered:
+        if not any(one.run and one.run.identity == run.identity for one in evaluated_sets):
+            raise UserError(f"{run.path} drew none of these sets, or has lost its patient_data.")
+    return evaluated_sets
+
+
+def open_reference(
+    path: Path, where: Where, evaluated_sets: Sequence[EvaluatedSet]
+) -> tuple[ImageSet, pd.Index, list[str]]:
+    """The set, the positions in it that may be scored, and sentences that say why."""
+    known = [one.run for one in evaluated_sets if one.run]
+    notes = []
+    if known:
+        filters = [run.manifest["recipe"]["settings"]["where"] for run in known]
+        labels = {k: v for k, v in filters[0].items() if k in {"quality", "dr_grade"} - {*where}}
+        columns = ImageSet(path).table
+        inherited = {
+            name: values
+            for name, values in labels.items()
+            if all(other.get(name) == values for other in filters) and columns[name].max() >= 0
+        }
+        where = {**inherited, **where}
+        if inherited:
+            notes.append(f"The reference is filtered as training was: {describe_where(inherited)}.")
+    images = ImageSet(path, where)
+    table, met = images.table, SeenPatients(images, known).among(images.table)
+    notes.append(
+        f"Real images left out, since a model was fitted or selected on their patient or a "
+        f"duplicate: {met.sum():,} of {len(table):,}."
+    )
+    if unknown := [one.name for one in evaluated_sets if not one.run]:
+        met |= (table["split"] != "test").to_numpy()
+        notes.append(
+            f"The patients behind {', '.join(unknown)} are not known (see --runs), so only the "
+            "reference's test split is used."
+        )
+    return images, table.index[~met], notes

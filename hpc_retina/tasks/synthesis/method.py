@@ -1,0 +1,145 @@
+"""What training a GAN and training a VAE share: their data, their validation and their screen."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from hpc_retina.errors import UserError
+from hpc_retina.metrics.distributions import kernel_distance
+from hpc_retina.nn.dinov2 import features, published
+from hpc_retina.nn.filters import find_disc
+from hpc_retina.store.image_dataset import ImageDataset
+from hpc_retina.store.runs import SCREEN
+from hpc_retina.tasks.synthesis.config import SynthesisConfig
+from hpc_retina.tasks.synthesis.handcrafted_features import (
+    energy_distance,
+    handcrafted_features,
+    variety,
+)
+from hpc_retina.tasks.synthesis.memorisation import Screen
+from hpc_retina.tasks.synthesis.model import GenerativeModel
+from hpc_retina.tasks.synthesis.networks import LAYOUTS, Layout, RetinaDecoder
+from hpc_retina.training.classes import classes_of, describe_classes, of_classes
+from hpc_retina.training.devices import to_unit
+from hpc_retina.training.method import Method, Sampler, TrainingData
+
+SAMPLE_COUNT = 32
+COLLAPSED_VARIETY = 0.5
+_VALIDATION_COUNT, _KID_COUNT, _MIN_TO_CHOOSE = 512, 256, 30
+
+SynthesisConfigT = TypeVar("SynthesisConfigT", bound=SynthesisConfig)
+
+
+class Examples:
+    """The images of a pool that have a class, with their discs on the left if `aligned`."""
+
+    def __init__(
+        self, pool: ImageDataset, column: str | None, classes: list[Any], aligned: bool
+    ) -> None:
+        self.pool, self.labels = pool, np.zeros(len(pool), np.int64)
+        if column:
+            self.pool, self.labels = of_classes(pool, column, classes)
+        self._aligned = aligned
+        self._discs: dict[int, tuple[float, float]] = {}
+
+    def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        images, masks = self.pool.images(rows), self.pool.masks(rows)
+        discs = np.zeros((len(rows), 2), np.float32)
+        for at, row in enumerate(rows.tolist() if self._aligned else ()):
+            if row not in self._discs:
+                self._discs[row] = find_disc(images[at], masks[at])
+            down, across = self._discs[row]
+            discs[at] = down, -abs(across)
+            if across > 0:
+                images[at], masks[at] = images[at, ..., ::-1], masks[at, ..., ::-1]
+        return {"images": images, "masks": masks, "discs": discs, "labels": self.labels[rows]}
+
+
+class SynthesisMethod(Method[SynthesisConfigT, GenerativeModel]):
+    def __init__(self, config: SynthesisConfigT, data: TrainingData) -> None:
+        super().__init__(config, data)
+        column, self.baseline = config.condition, config.architecture == "kaplan"
+        classes = classes_of(data.train, column, "--condition") if column else []
+        self.examples, self.val = (
+            Examples(pool, column, classes, not self.baseline) for pool in (data.train, data.val)
+        )
+        self._real_features: np.ndarray | None = None
+        self.area = (data.size / 64) ** 2
+        """Terms that sum over pixels grow by this, and so must the weights set against them."""
+        counts = np.bincount(self.examples.labels).tolist() if column else []
+        self.class_spec: dict[str, Any] = {
+            "condition": column,
+            "classes": classes,
+            "counts": counts,
+        }
+
+    def adapt(self, decoder: RetinaDecoder) -> None:
+        rows = np.linspace(0, len(self.examples.pool) - 1, LAYOUTS).round().astype(int)
+        batch = {name: torch.from_numpy(array) for name, array in self.examples.read(rows).items()}
+        decoder.adapt(to_unit(batch["images"]), Layout.of(batch))
+
+    @classmethod
+    def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
+        if not config.condition:
+            return []
+        if config.condition == "laterality":
+            raise UserError("Synthetic images are mirrored at random, so they have no laterality.")
+        if config.architecture == "kaplan":
+            raise UserError("The published networks take no --condition. Use another --preset.")
+        return [describe_classes(data.train, config.condition, "--condition")]
+
+    def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
+        return self.examples.read(sampler.rows(len(self.examples.pool)))
+
+    @cached_property
+    def _real_handcrafted_features(self) -> np.ndarray:
+        val = self.val.pool
+        batches = val.spread(_VALIDATION_COUNT, SAMPLE_COUNT)
+        return np.concatenate([handcrafted_features(val.pictures(b)) for b in batches])
+
+    def validate(self, model: GenerativeModel) -> dict[str, float]:
+        if len(self.val.pool) < 2:
+            return {}
+        real = self._real_handcrafted_features
+        starts = range(0, len(real), SAMPLE_COUNT)
+        fake = np.concatenate(
+            [handcrafted_features(model.sample(range(n, n + SAMPLE_COUNT))) for n in starts]
+        )
+        measures = {"distance": energy_distance(fake, real), "variety": variety(fake, real)}
+        return measures | ({"kid": self._kid(model)} if self.data.pretrained else {})
+
+    def _kid(self, model: GenerativeModel) -> float:
+        assert self.data.pretrained
+        # Loaded each time: as an attribute it would be in every checkpoint, and hold the GPU.
+        network, val = published(self.data.pretrained, model.device), self.val.pool
+        batches = val.spread(_KID_COUNT, SAMPLE_COUNT)
+        if self._real_features is None:
+            pictures = (one for b in batches for one in val.pictures(b))
+            self._real_features = features(network, pictures).numpy()
+        numbers = (range(n * SAMPLE_COUNT, (n + 1) * SAMPLE_COUNT) for n in range(len(batches)))
+        fake = features(network, (one for batch in numbers for one in model.sample(batch)))
+        return kernel_distance(fake.numpy(), self._real_features)
+
+    def score(self, measures: Mapping[str, float]) -> float | None:
+        # The published recipes keep their last model.
+        choosing = not self.baseline and len(self.val.pool) >= _MIN_TO_CHOOSE
+        return measures.get("kid", measures["distance"]) if choosing else None
+
+    @classmethod
+    def warnings(cls, measures: Mapping[str, float]) -> list[str]:
+        if not measures.get("variety", 1) < COLLAPSED_VARIETY:
+            return []
+        return [
+            f"Mode collapse, or too short a training: the samples differ from one another only "
+            f"{measures['variety']:.0%} as much as real photographs do."
+        ]
+
+    @classmethod
+    def conclude(cls, run: Path, data: TrainingData) -> list[str]:
+        screen = Screen.of(data.train, data.val)
+        screen.save(run / SCREEN)
+        return [screen.describe()]

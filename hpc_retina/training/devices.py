@@ -1,0 +1,99 @@
+"""Choosing the device, keeping it busy, and moving images to and from networks."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_SPARE = 2
+
+
+def prefetch(
+    work: Callable[[Item], Result], items: Iterable[Item], pool: Executor, threads: int = 1
+) -> Generator[Result]:
+    """`map`, in order, with only a few results waiting in memory. No work outlasts it."""
+    queue: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            queue.append(pool.submit(work, item))
+            if len(queue) > threads + _SPARE:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()
+    finally:
+        wait([future for future in queue if not future.cancel()])
+
+
+_MAX_THREADS = 8  # more would only queue for the interpreter
+
+
+def pick_device(*, exact: bool = False) -> torch.device:
+    """CUDA where there is one.
+
+    `exact` turns TF32 off, whose rounding would make an image depend on the rest of its batch.
+    """
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if exact:
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def thread_map(
+    work: Callable[[Item], Result], items: Iterable[Item], most: int = _MAX_THREADS
+) -> Generator[Result]:
+    """`map`, with torch's cores divided among up to `most` items at once.
+
+    So one item's decoding or compression overlaps with another's network, on a CPU or a GPU.
+    """
+    cores = torch.get_num_threads()
+    threads = max(1, min(cores, most, _MAX_THREADS))
+    try:
+        yield from prefetch(work, items, _pool(os.getpid(), threads, cores // threads), threads)
+    finally:
+        torch.set_num_threads(cores)
+
+
+@cache
+def _pool(process: int, threads: int, cores_each: int) -> ThreadPoolExecutor:
+    """Kept, since cuDNN makes its plans anew in each thread and never frees them."""
+    return ThreadPoolExecutor(threads, initializer=lambda: torch.set_num_threads(cores_each))
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """For a pass that trains another network. Compiled, it would work out this one's gradients."""
+    network.requires_grad_(False)
+    try:
+        yield
+    finally:
+        network.requires_grad_(True)
+
+
+def channels_last(network: nn.Module) -> None:
+    """Lay the weights out as the convolutions want them, which spares a copy in every call."""
+    for weight in network.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def to_unit(images: np.ndarray | Tensor, device: torch.device | None = None) -> Tensor:
+    """uint8 to float32 in [0, 1], converted after the transfer."""
+    return torch.as_tensor(images, device=device).contiguous().float() / 255
+
+
+def to_pictures(images: Tensor) -> np.ndarray:
+    """(N, 3, H, W) in [0, 1] to uint8 (N, H, W, 3)."""
+    return (images.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()

@@ -1,0 +1,58 @@
+"""A run's report: samples, curves and settings."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from hpc_retina.report.page import figure_uri, png_uri, write_page
+from hpc_retina.store.runs import REPORT, SAMPLES, read_metrics
+
+_EARLIER_GRIDS = 4
+_COLUMNS = 3
+
+
+def write_training_report(run: Path, facts: Mapping[str, Any], caption: str) -> None:
+    metrics = pd.DataFrame(read_metrics(run)).set_index("images_seen")
+    grids = {int(grid.stem): grid for grid in sorted((run / SAMPLES).glob("[0-9]*.png"))}
+    kept = facts["model_images"]
+    others = [images for images in grids if images != kept]
+    others = others[:: math.ceil(len(others) / _EARLIER_GRIDS) or 1]
+    write_page(
+        run / REPORT,
+        "training/report.html",
+        title=f"{facts['method']}: {run.name}",
+        facts=facts,
+        caption=caption,
+        kept_grid=png_uri(grids[kept].read_bytes()) if kept in grids else None,
+        other_grids={images: png_uri(grids[images].read_bytes()) for images in others},
+        curves=figure_uri(_curves(metrics, kept)),
+    )
+
+
+def _curves(metrics: pd.DataFrame, kept: int) -> Figure:
+    """A panel for each measure, with its training and validation curves together."""
+    names = list(dict.fromkeys(name.removeprefix("val_") for name in metrics.columns))
+    names.sort(key=lambda name: name == "images_per_second")
+    rows = math.ceil(len(names) / _COLUMNS)
+    figure = Figure(figsize=(10, 2.5 * rows), layout="constrained")
+    for index, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, index)
+        if name in metrics:
+            axes.plot(metrics[name].dropna(), color="#0072b2", linewidth=0.8, label="train")
+        if f"val_{name}" in metrics:
+            axes.plot(metrics[f"val_{name}"].dropna(), ".-", color="#d55e00", label="val")
+        values = metrics.filter(items=[name, f"val_{name}"]).to_numpy().ravel()
+        values = values[~pd.isna(values)]
+        if values.min() > 0 and values.max() > 50 * pd.Series(values).median():
+            axes.set_yscale("log")  # one early spike would flatten the rest
+        axes.axvline(kept, color="grey", linestyle=":")
+        axes.set(title=name.replace("_", " "), xlabel="images seen")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize="small")
+    return figure

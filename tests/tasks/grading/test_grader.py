@@ -1,0 +1,135 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import accuracy_score
+from support import json_of, table_of, write_files
+
+from hpc_retina import UserError, generate, grade, ingest, load_model, train
+from hpc_retina.nn.dinov2 import Dinov2, published_shape
+from hpc_retina.tasks.grading.networks import ResNetGrader
+from hpc_retina.training.presets import resolve_config
+
+
+@pytest.mark.parametrize("grid", [3, 5])
+def test_dinov2_agrees_with_transformers(grid, backbone):
+    folder, theirs = backbone
+    ours = Dinov2(*published_shape(folder), grid)
+    ours.load_published(folder)
+    images = torch.rand(2, 3, 14 * grid, 14 * grid)
+    expected = theirs((images - ours.mean) / ours.std).last_hidden_state
+    torch.testing.assert_close(ours.norm(ours(images)[-1]), expected, atol=1e-4, rtol=0)
+
+
+def test_the_resnet_preset_is_resnet_50_with_attention():
+    config = resolve_config("grader", "resnet50", None, {})
+    model = ResNetGrader(256, "x", range(1000), config.width, config.blocks)
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    attention = [size for name, size in sizes.items() if name.endswith("5.conv.weight")]
+    assert len(attention) == 16
+    assert sum(size for name, size in sizes.items() if ".5.conv." not in name) == 25_557_032
+
+
+@pytest.mark.parametrize("tuned_blocks", [0, 1])
+def test_a_pretrained_grader_resumes_and_then_needs_no_backbone(
+    tuned_blocks, backbone, data, tmp_path
+):
+    folder = shutil.copytree(backbone[0], tmp_path / "backbone")
+    options = {"data": data, "batch_size": 8, "rate": 0.01, "tuned_blocks": tuned_blocks}
+    run = train("grader", backbone=str(folder), images=400, out=tmp_path / "run", **options)
+    moved = folder.rename(tmp_path / "moved")
+    train("grader", backbone=str(moved), images=480, out=run, **options)
+    published = Dinov2(*published_shape(moved), 2)
+    published.load_published(moved)
+    shutil.rmtree(moved)
+    pairs = zip(load_model(run).backbone.blocks, published.blocks, strict=True)
+    assert [not a.mix.weight.equal(b.mix.weight) for a, b in pairs] == [0, 0, 0, tuned_blocks]
+    scores = json_of(grade(run, data=data, out=tmp_path / "grades") / "metrics.json")["scores"]
+    assert scores["auroc"]["value"] > 0.8
+
+
+def test_every_image_is_graded_and_only_unmet_patients_are_scored(data, trained, tmp_path):
+    out = grade(trained("grader"), data=data, out=tmp_path)
+    grades, table = pd.read_csv(out / "grades.csv", index_col="id"), table_of(data)
+    assert list(grades.columns) == ["predicted", "p_good", "p_reject"]
+    assert list(grades.index) == list(table.index)
+    assert np.allclose(grades["p_good"] + grades["p_reject"], 1)
+    assert (grades["predicted"] == np.where(grades["p_good"] > 0.5, 0, 2)).all()
+    metrics, test = json_of(out / "metrics.json"), table["split"] == "test"
+    assert (metrics["images"], metrics["left_out"]) == (test.sum(), (~test).sum())
+    expected = accuracy_score(table["quality"][test], grades["predicted"][test])
+    assert metrics["scores"]["accuracy"]["value"] == pytest.approx(expected)
+    assert np.sum(metrics["confusion"]) == test.sum()
+    assert (out / "confusion.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_training_photograph_under_another_name_is_not_scored(
+    photographs, data, trained, tmp_path
+):
+    table = table_of(data).query("quality == 0").groupby("split").head(3)
+    files = {
+        f"{n}.jpg": (photographs / name).read_bytes() for n, name in enumerate(table["source"])
+    }
+    files["labels.csv"] = "image,quality\n" + "".join(f"{name},0\n" for name in files)
+    folder = write_files(tmp_path / "in", files)
+    renamed = ingest(folder, labels=folder / "labels.csv", size=32, out=tmp_path / "set")
+    metrics = json_of(grade(trained("grader"), data=renamed, out=tmp_path / "out") / "metrics.json")
+    assert (metrics["images"], metrics["left_out"]) == (3, 6)
+    assert metrics["scores"]["auroc"]["value"] is None
+
+
+def test_a_filtered_out_duplicate_still_gives_its_patient_away(
+    photographs, data, trained, tmp_path
+):
+    table = table_of(data)
+    fitted, (first, *others) = (table.query(f"split == '{s}'")["source"] for s in ("train", "test"))
+    sources = {"a_left": fitted.iloc[0], "a_right": first}
+    sources |= {f"p{n}_right": name for n, name in enumerate(others)}
+    files = {f"{name}.jpg": (photographs / source).read_bytes() for name, source in sources.items()}
+    files["labels.csv"] = "image,quality\n" + "".join(f"{n},0\n" for n in sources if n != "a_left")
+    folder = write_files(tmp_path / "in", files)
+    renamed = ingest(
+        folder, labels=folder / "labels.csv", size=32, shard_size=1, out=tmp_path / "s"
+    )
+    for name, where in (("unlabelled", ""), ("filtered", "quality=good")):
+        out = grade(trained("grader"), data=renamed, where=where, out=tmp_path / name)
+        assert json_of(out / "metrics.json")["left_out"] == 1
+
+
+def test_words_can_be_the_target_and_laterality_is_not_mirrored(
+    data, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("hpc_retina.tasks.grading.method.flip", None)
+    out = grade(trained("grader", target="Laterality"), data=data, out=tmp_path)
+    assert set(pd.read_csv(out / "grades.csv")["predicted"]) <= {"left", "right"}
+    assert "quadratic_kappa" not in json_of(out / "metrics.json")["scores"]
+
+
+def test_without_labels_or_the_runs_patients_there_are_grades_but_no_scores(
+    photographs, data, trained, tmp_path
+):
+    unlabelled = ingest(photographs, size=48, out=tmp_path / "set")
+    out = grade(trained("grader"), data=unlabelled, out=tmp_path / "a")
+    assert len(pd.read_csv(out / "grades.csv")) == 80
+    assert not (out / "metrics.json").exists()
+    shared = shutil.copytree(trained("grader"), tmp_path / "shared")
+    shutil.rmtree(shared / "patient_data")
+    assert json_of(grade(shared, data=data, out=tmp_path / "b") / "metrics.json")["scores"] == {}
+
+
+def test_images_smaller_than_the_graders_are_refused(photographs, trained, tmp_path):
+    small = ingest(photographs, size=16, out=tmp_path / "set")
+    with pytest.raises(UserError, match="trained at 32 px"):
+        grade(trained("grader"), data=small, out=tmp_path / "out")
+
+
+def test_a_grader_of_synthetic_images_inherits_their_generators_patients(data, trained, tmp_path):
+    drawn = generate(trained("gan", condition="quality"), count=40, out=tmp_path / "drawn")
+    orphan = shutil.copytree(drawn, tmp_path / "far" / "away")
+    for number, (source, told) in enumerate([(drawn, False), (orphan, True)]):
+        run = train("grader", data=source, preset="smoke", images=32, out=tmp_path / f"run{number}")
+        metrics = json_of(grade(run, data=data, out=tmp_path / f"out{number}") / "metrics.json")
+        assert metrics["images"] == (table_of(data)["split"] == "test").sum()
+        assert any("only the test split" in note for note in metrics["notes"]) == told

@@ -1,0 +1,238 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scan_sets import small_scan, write_scans
+from support import json_of, write_files
+
+from hpc_retina import UserError, ingest, load_model, segment, train
+from hpc_retina.phantoms.oct import BOUNDARIES, Eye
+from hpc_retina.store.volumes import Spacing, VolumeSet
+from hpc_retina.tasks.oct_layers.crops import OUT_OF_VIEW, random_crop, rarity
+from hpc_retina.tasks.oct_layers.framing import Geometry, frame_of
+from hpc_retina.tasks.oct_layers.segment import SegmentLayersJob, segmented
+from hpc_retina.tasks.segmentation.config import SegmentSettings
+
+NEW = Eye(100)
+
+
+@pytest.fixture(scope="module")
+def runs(scans, trained, tmp_path_factory):
+    rathke = train("layers", data=scans, preset="rathke", out=tmp_path_factory.mktemp("rathke"))
+    return {"network": trained("layers"), "patches": rathke}
+
+
+@pytest.fixture(scope="module", params=["network", "patches"])
+def model(runs, request):
+    return load_model(runs[request.param])
+
+
+def volumes_of(path):
+    volumes = VolumeSet(path)
+    return {volume.id: volume for volume in map(volumes.volume, volumes.table.index)}
+
+
+def error_px(model, volume):
+    return np.abs(segmented(model, volume).boundaries - volume.boundaries).mean()
+
+
+def test_a_segmentation_keeps_its_sources_columns_and_knows_who_was_seen(scans, runs, tmp_path):
+    found = VolumeSet(segment(runs["network"], data=scans, out=tmp_path))
+    source = VolumeSet(scans)
+    assert found.kind == "segmentation" and found.source().identity == source.identity
+    assert set(source.table) <= set(found.table)
+    assert list(found.table["seen_by_model"]) == list(source.table["split"] != "test")
+    volume = found.volume(0)
+    assert volume.bscans is None and volume.boundary_names == BOUNDARIES
+    assert volume.uncertainty.shape == (1, 8, 64) and (volume.uncertainty > 0).all()
+    options = SegmentSettings.check({"run": runs["network"], "data": scans, "out": tmp_path})
+    written = sum(shard.stat().st_size for shard in found.shards)
+    assert 0.2 < SegmentLayersJob(options).estimate()[0] / written < 5
+
+
+def test_a_training_scan_under_another_name_counts_as_seen(runs, tmp_path):
+    copy = small_scan(Eye(0))
+    copy = replace(copy, id="copy", row={**copy.row, "patient": "other", "split": "test"})
+    data = write_scans(tmp_path / "data", [copy, small_scan(NEW)])
+    found = VolumeSet(segment(runs["patches"], data=data, out=tmp_path / "out"))
+    assert list(found.table["seen_by_model"]) == [True, False]
+
+
+def test_results_depend_on_neither_shard_nor_batch_nor_labels(runs, tmp_path):
+    volumes = [small_scan(Eye(seed), "volume", scans=3) for seed in (100, 101)]
+    bare = [replace(one, boundaries=None, boundary_names=()) for one in reversed(volumes)]
+    sets = write_scans(tmp_path / "a", volumes, 2), write_scans(tmp_path / "b", bare, 1)
+    one, other = (
+        volumes_of(segment(runs["network"], data=data, out=data.with_suffix(".out"), workers=1))
+        for data in sets
+    )
+    for name in ("boundaries", "uncertainty", "quality_score"):
+        assert all(np.array_equal(getattr(one[i], name), getattr(other[i], name)) for i in one)
+    first = volumes[0]
+    batched = load_model(runs["network"]).segment(first.bscans, Geometry.of(first.columns()), 3)
+    np.testing.assert_allclose([s.boundaries for s in batched], one[first.id].boundaries, atol=1e-4)
+
+
+@pytest.mark.parametrize("laterality", ["left", "right"])
+def test_either_eye_is_segmented_without_being_stated(model, laterality):
+    scan = replace(small_scan(Eye(100, laterality)), laterality="")
+    assert error_px(model, scan) < 0.6
+    assert not segmented(model, scan).flagged.any()
+
+
+def test_other_sizes_and_spacings_come_back_in_their_own_pixels(model):
+    assert error_px(model, small_scan(NEW, rows=192, columns=150, axial_um=3.0)) < 1.2
+    assert error_px(model, small_scan(NEW, rows=141)) < 0.6
+    whole = small_scan(NEW)
+    middle = {name: getattr(whole, name)[..., 15:49] for name in ("bscans", "boundaries")}
+    assert error_px(model, replace(whole, **middle, positions=None)) < 0.7
+
+
+@pytest.mark.parametrize(
+    ("scan", "cause"),
+    [
+        (small_scan(NEW, "circle"), "another scan pattern"),
+        (replace(small_scan(NEW, rows=120), spacing=Spacing()), "without the axial spacing"),
+        (replace(small_scan(NEW, columns=80), spacing=Spacing(6.0)), "without the lateral spacing"),
+        (replace(small_scan(NEW), spacing=Spacing(6.0, 230.0)), "2 times as long"),
+        (replace(small_scan(NEW), spacing=Spacing(0.006, 114.0)), "too small"),
+    ],
+)
+def test_what_would_be_misread_is_refused_before_any_work(runs, scan, cause, tmp_path):
+    data = write_scans(tmp_path / "data", [small_scan(Eye(101)), scan])
+    with pytest.raises(UserError, match=f"(?s)1 of the 2 volumes.*{scan.id}.*{cause}"):
+        segment(runs["patches"], data=data, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_blank_flipped_and_cut_off_scans_are_flagged_and_still_ordered(model):
+    scan = small_scan(NEW)
+    good = scan.bscans[0]
+    spoilt = [
+        0 * good,
+        0 * good + 255,
+        np.random.default_rng(0).integers(0, 60, good.shape, np.uint8),
+        good[::-1],
+        np.pad(good[45:], ((0, 45), (0, 0)), "edge"),
+        np.pad(good[:60], ((36, 0), (0, 0)), "edge"),
+        good * (np.arange(64) < 40),
+    ]
+    bare = replace(scan, bscans=np.stack([good, *spoilt]), boundaries=None, positions=None)
+    found = segmented(model, bare)
+    assert list(found.flagged) == [False] + [True] * len(spoilt)
+    assert "upside down" in found.flag_reasons[4] and "leaves the image" in found.flag_reasons[5]
+    assert (found.quality_score[1:] > found.quality_score[0]).all()
+    assert np.isfinite(found.boundaries).all() and (np.diff(found.boundaries, axis=1) >= 0).all()
+
+
+def test_the_score_rises_with_the_error(runs):
+    model, scan = load_model(runs["network"]), small_scan(NEW)
+    noise = np.random.default_rng(0).normal(0, 1, scan.bscans.shape)
+    noisy = [(scan.bscans + sd * noise).clip(0, 254).astype(np.uint8) for sd in (0, 45, 120)]
+    noisy = [replace(scan, bscans=bscans) for bscans in noisy]
+    assert (np.diff([error_px(model, one) for one in noisy]) > 0).all()
+    assert (np.diff([segmented(model, one).quality_score[0] for one in noisy]) > 0).all()
+
+
+def test_circles_are_learnt_from_mixed_and_partial_labels(tmp_path):
+    circles = []
+    for seed in range(12):
+        circle = small_scan(Eye(seed), "circle", rows=120 - 24 * (seed == 4))
+        lines = circle.boundaries.copy()
+        lines[..., 5 * seed : 5 * seed + 12] = np.nan
+        kept = [0, 1, 7] if seed % 3 == 0 else list(range(8))
+        names = tuple(BOUNDARIES[k] for k in kept)
+        circles.append(replace(circle, boundaries=lines[:, kept], boundary_names=names))
+    data = write_scans(tmp_path / "data", circles)
+    model = load_model(train("layers", data=data, preset="rathke", out=tmp_path / "run"))
+    assert model.boundary_names == BOUNDARIES
+    circle = small_scan(NEW, "circle", rows=120)
+    assert error_px(model, circle) < 0.8
+    lines, degrees = segmented(model, circle).boundaries, np.arange(64) * 360 / 64
+    for order, angles in {
+        "TINST": -degrees,
+        "NSTIN": 180 - degrees,
+        "NITSN": 180 + degrees,
+    }.items():
+        columns = (angles % 360 * 64 / 360).round().astype(int)
+        turned = replace(circle, bscans=circle.bscans[..., columns], order=order)
+        np.testing.assert_array_equal(segmented(model, turned).boundaries, lines[..., columns])
+
+
+def test_two_boundaries_in_one_volume_without_val_are_enough(tmp_path):
+    volume = small_scan(Eye(0), "volume", scans=5)
+    volume = replace(volume, boundaries=volume.boundaries[:, ::7], boundary_names=("ILM", "BM"))
+    data = write_scans(tmp_path / "data", [replace(volume, row={**volume.row, "split": "train"})])
+    run = train("layers", data=data, preset="rathke", out=tmp_path / "run")
+    assert json_of(run / "run.json")["validation"] == {}
+    scan = small_scan(NEW)
+    assert np.abs(segmented(load_model(run), scan).boundaries - scan.boundaries[:, ::7]).mean() < 2
+
+
+def test_data_that_cannot_make_one_model_is_refused(scans, tmp_path):
+    scan = small_scan(Eye(0))
+    others = {
+        "scan pattern": small_scan(Eye(0), "circle"),
+        "neither list holds": replace(scan, boundary_names=("top", *BOUNDARIES[1:])),
+    }
+    for cause, other in others.items():
+        data = [scans, write_scans(tmp_path / cause, [other])]
+        with pytest.raises(UserError, match=cause):
+            train("layers", data=data, preset="smoke", out=tmp_path / "run")
+    bare = write_scans(tmp_path / "bare", [replace(scan, boundaries=None, boundary_names=())])
+    with pytest.raises(UserError, match="start without labels"):
+        train("layers", data=bare, preset="smoke", out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("content", [b"", b"not MATLAB" * 40, b"MATLAB 5.0".ljust(124) + b"\0\1IM"])
+def test_another_mat_file_is_refused(scans, content, tmp_path):
+    file = write_files(tmp_path, {"model2D.mat": content}) / "model2D.mat"
+    with pytest.raises(UserError, match="not Rathke's model"):
+        segment(file, data=scans, out=tmp_path / "out")
+
+
+def test_the_published_model_meets_its_example(scans, tmp_path):
+    if not os.environ.get("HPC_RETINA_TEST_DATA"):
+        pytest.skip("set HPC_RETINA_TEST_DATA to the folder of real images (docs/architecture.md)")
+    folder = Path(os.environ["HPC_RETINA_TEST_DATA"]) / "oct" / "rathke_circular"
+    data = ingest(folder, dataset="rathke-circular", out=tmp_path / "data")
+    found = VolumeSet(segment(folder / "model2D.mat", data=data, out=tmp_path / "out")).volume(0)
+    assert np.abs(found.boundaries - VolumeSet(data).volume(0).boundaries).mean() <= 0.95
+    assert not found.flagged.any() and not found.row["seen_by_model"]
+    with pytest.raises(UserError, match="another scan pattern"):
+        segment(folder / "model2D.mat", data=scans, out=tmp_path / "lines")
+
+
+@given(st.integers(40, 200), st.integers(20, 120), st.floats(0.5, 2))
+def test_lines_follow_their_pixels_to_the_models_scale_and_back(rows, columns, axial_um):
+    scan = Geometry("straight", rows, columns, axial_um, 64 / columns)
+    frame = frame_of(scan, Geometry("straight", 96, 64, 1.0, 1.0))
+    lines = np.linspace(0.4, 0.6, columns)[None] * rows
+    image = np.exp(-((np.arange(rows)[:, None] - lines) ** 2) / 18).astype(np.float32)
+    pixels, moved = frame.pixels(image), frame.lines(lines)
+    np.testing.assert_allclose(np.arange(frame.rows) @ pixels / pixels.sum(0), moved[0], atol=0.3)
+    restored, _ = frame.restored(moved, 0 * moved, 1)
+    np.testing.assert_allclose(restored[:, 2:-2], lines[:, 2:-2], atol=1e-3)
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_a_crops_target_lies_on_its_boundary(seed):
+    line = 60 + 10 * np.sin(np.arange(90) / 15)
+    image = np.exp(-((np.arange(128)[:, None] - line) ** 2) / 8).astype(np.float32)
+    lines = np.stack([line, np.full(90, np.nan)])
+    crop, target = random_crop(50 * image, lines, (64, 40), 4, np.random.default_rng(seed))
+    inside = (target[0] > 3) & (target[0] < 60)
+    assert np.abs(crop[:, ::4].argmax(axis=0) - target[0])[inside].max(initial=0) < 1.5
+    assert np.isnan(target[1]).all() or (target == OUT_OF_VIEW).all()
+
+
+def test_a_rasters_fovea_gets_far_more_than_its_share_of_crops():
+    lines = small_scan(Eye(0), "volume", scans=25).boundaries
+    weights = rarity(lines)
+    assert weights[11:14, 28:36].sum() > 0.3 * weights.sum()  # 1.5% of the raster
+    lines[0] = np.nan
+    assert not rarity(lines)[0].any()

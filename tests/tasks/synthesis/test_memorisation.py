@@ -1,0 +1,107 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support import images_of, json_of, planted, table_of
+
+from hpc_retina import UserError, generate, ingest, load_model
+from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.store.image_dataset import ImageDataset
+from hpc_retina.store.sets import ImageSet
+from hpc_retina.tasks.synthesis.memorisation import Screen, patterns
+from hpc_retina.tasks.synthesis.model import GenerativeModel
+from hpc_retina.tasks.synthesis.screening import ScreenedModel
+
+EYES = np.stack([phantom(seed, 64, "left").image for seed in range(40)])
+
+
+def screen_of(pictures, threshold=0.45):
+    spectra = torch.view_as_real(patterns(pictures)).half()
+    return Screen(spectra, [str(row) for row in range(len(pictures))], threshold)
+
+
+class Parrot(GenerativeModel):
+    """Draws one of EYES at random."""
+
+    def __init__(self):
+        super().__init__(64, 1)
+        self.eyes = torch.nn.Parameter(torch.tensor(EYES).permute(0, 3, 1, 2) / 255)
+
+    def forward(self, noise, labels):
+        return self.eyes[(torch.special.ndtr(noise[:, 0]) * len(EYES)).long()]
+
+
+def test_altered_copies_are_traced_to_their_source_and_strangers_pass():
+    screen, rng = screen_of(EYES[:20]), np.random.default_rng(0)
+    scores, rows = screen.closest([planted(image, rng) for image in EYES[:20]])
+    assert list(rows) == list(range(20))
+    assert scores.min() > screen.threshold > screen.closest(EYES[20:])[0].max()
+    assert screen.closest(np.zeros_like(EYES[:1]))[0][0] == 0
+
+
+def test_on_real_photographs_copies_are_flagged_and_test_patients_are_not(real_data, tmp_path):
+    labels = sorted(real_data.glob("eyepacs/labels/Label_EyeQ_*.csv"))
+    out = ingest(real_data / "eyepacs_200px", labels=labels, size=64, out=tmp_path)
+    pool = ImageDataset.of([ImageSet(out, {"quality": ["good", "usable"]})], 64)
+    train, val, test = (pool.subset(pool.table["split"] == s) for s in ("train", "val", "test"))
+    screen, rng = Screen.of(train, val), np.random.default_rng(0)
+    copies = [planted(image, rng) for image in train.images(range(300)).transpose(0, 2, 3, 1)]
+    strangers = test.images(range(len(test))).transpose(0, 2, 3, 1)
+    caught, accused = (
+        np.mean(screen.closest(x)[0] > screen.threshold) for x in (copies, strangers)
+    )
+    print(f"Flagged: {caught:.1%} of planted copies, {accused:.1%} of test images.")
+    assert caught >= 0.95
+    assert accused <= 0.02
+    pool = ImageDataset.of(
+        [ImageSet(out)], 64
+    )  # with the rejects, some of which share dirt on a lens
+    everything = Screen.of(*(pool.subset(pool.table["split"] == s) for s in ("train", "val")))
+    assert np.mean(everything.closest(copies)[0] > everything.threshold) >= 0.95
+
+
+def test_image_i_is_the_first_candidate_that_passes_in_any_batch():
+    screen = screen_of(EYES[:12])
+    drawer = ScreenedModel(Parrot(), screen, seed=0, cycle=[0])
+    drawer.check()
+    pictures, _, redraws = drawer.draw(range(30))
+    assert redraws.max() >= 2
+    for number, picture in enumerate(pictures):
+        tries = [drawer.model.draw([number], 0, [0], n)[0][0] for n in range(redraws[number] + 1)]
+        known = [(EYES[:12] == candidate).all((1, 2, 3)).any() for candidate in tries]
+        assert known == [True] * redraws[number] + [False]
+        assert (tries[-1] == picture).all()
+        assert (drawer.draw([number])[0][0] == picture).all()
+
+
+def test_a_model_that_mostly_copies_is_an_error():
+    with pytest.raises(UserError, match="mostly copies"):
+        ScreenedModel(Parrot(), screen_of(EYES[:32]), 0, [0]).check()
+    with pytest.raises(UserError, match="all 30 candidates"):
+        ScreenedModel(Parrot(), screen_of(EYES), 0, [0]).draw([0])
+
+
+def test_generate_redraws_whatever_the_shards_and_says_how_many(trained, tmp_path, capsys):
+    run = shutil.copytree(trained("gan"), tmp_path / "run")
+    raw = load_model(run).sample(range(40))
+    scores = screen_of(raw[[3, 17]]).closest(raw)[0]
+    strict = screen_of(raw[[3, 17]], threshold=float(np.sort(scores)[-9]))  # one is borderline
+    strict.save(run / "patient_data/screen.safetensors")
+    one, other = (generate(run, count=40, shard_size=n, out=tmp_path / f"{n}") for n in (40, 7))
+    assert np.abs(images_of(one) - images_of(other)).max() <= 1
+    redrawn = table_of(one)["redraws"].to_numpy() > 0
+    assert redrawn[[3, 17]].all()
+    assert np.abs(images_of(one) - raw)[~redrawn].max() <= 1
+    assert strict.closest(images_of(one).astype(np.uint8))[0].max() <= strict.threshold + 1e-6
+    assert f"near-copies of a training image: {redrawn.sum()}." in capsys.readouterr().out
+
+
+def test_the_weights_hold_no_patient_and_alone_cannot_screen(data, trained, tmp_path):
+    run = shutil.copytree(trained("gan"), tmp_path / "run")
+    shutil.rmtree(run / "patient_data")
+    assert not any(b"phantom0" in f.read_bytes() for f in run.rglob("*") if f.is_file())
+    with pytest.raises(UserError, match="--no-screen"):
+        generate(run, count=4, out=tmp_path / "set")
+    out = generate(run, count=4, screen=False, out=tmp_path / "set")
+    assert "Not screened" in json_of(out / "set.json")["notes"][0]

@@ -1,0 +1,59 @@
+import ipaddress
+import os
+import subprocess
+import sys
+
+import one_worker
+import psutil
+import pytest
+import torch
+from support import cli, has_progress, start, wait_for
+
+from hpc_retina.training.presets import CONFIGS
+
+
+@pytest.fixture(scope="module")
+def stepped(data, scans, tmp_path_factory):
+    out = tmp_path_factory.mktemp("team")
+    command = [sys.executable, one_worker.__file__, data, scans, out]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    distributed = [subprocess.Popen([*command, str(rank), "2"], env=env) for rank in range(2)]
+    one_worker.work(data, scans, out, 0, 1)
+    assert [worker.wait(300) for worker in distributed] == [0, 0]
+    return lambda method, rank, size: torch.load(out / f"{method}-{rank}-of-{size}.pt")
+
+
+@pytest.mark.parametrize("method", CONFIGS)
+def test_two_workers_hold_identical_parameters_and_statistics(method, stepped):
+    torch.testing.assert_close(stepped(method, 0, 2)[1], stepped(method, 1, 2)[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["vae", "enhancer"])
+def test_two_workers_on_uneven_shares_get_the_gradients_of_one(method, stepped):
+    alone, together = stepped(method, 0, 1)[0], stepped(method, 1, 2)[0]
+    assert sum(bool(gradient.any()) for gradient in alone.values()) >= 8
+    for name, gradient in alone.items():
+        assert (together[name] - gradient).norm() <= 1e-3 * gradient.norm() + 1e-6, name
+
+
+def test_ray_stays_on_loopback_dies_with_its_command_and_resumes_exactly(data, tmp_path):
+    words = ["train", "gan", "--data", data, "--preset", "smoke", "--images", 2400, "--workers", 2]
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    with start(*words, "--out", killed, "--checkpoint-minutes", 0.002) as process:
+        wait_for(lambda: has_progress(killed) or process.poll())
+        family = psutil.Process(process.pid).children(recursive=True)
+        pids = {member.pid for member in family}
+        sockets = [one for one in psutil.net_connections("inet") if one.pid in pids]
+        process.kill()
+    assert len(sockets) > 10
+    for end in (end for one in sockets for end in (one.laddr, one.raddr) if end):
+        assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, end
+
+    def gone(member):
+        return not member.is_running() or member.status() == psutil.STATUS_ZOMBIE
+
+    wait_for(lambda: all(map(gone, family)), 60)
+    assert not (killed / "run.json").exists()
+    cli(*words, "--out", killed)
+    cli(*words, "--out", whole)
+    assert (killed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
