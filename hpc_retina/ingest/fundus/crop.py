@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from hpc_retina.config.masks import MaskKind
+from hpc_retina.store.resampling import resample_mask
+
 Floats = NDArray[np.float64]
 
 SEARCH_SIZE = 256
@@ -76,17 +79,23 @@ def crop_photograph(
 
     `image` is the RGB photograph in which the field was found, at any resolution.
     """
+    x, y, width, height = _placement(field, size)
+    box = _box_in(field, image.size)
+    square = Image.new("RGB", (size, size))
+    square.paste(image.resize((width, height), Image.Resampling.LANCZOS, box, 3.0), (x, y))
     fov = _square_mask(field, size)
-    pixels = _to_square(image, field, size, Image.Resampling.LANCZOS)
-    return pixels * fov.repeat(3).reshape(pixels.shape), fov
+    return np.asarray(square) * fov.repeat(3).reshape(size, size, 3), fov
 
 
-def crop_annotation(mask: NDArray[np.bool_], field: Field, size: int) -> NDArray[np.bool_]:
-    """A mask of the whole frame, moved as its photograph was: set where at least half covered."""
-    grey = Image.fromarray(mask.astype(np.uint8) * 255)
-    shrinking = field.span(grey.width) > size
-    resample = Image.Resampling.BOX if shrinking else Image.Resampling.BILINEAR
-    return (_to_square(grey, field, size, resample) >= 127) & _square_mask(field, size)
+def crop_annotation(
+    mask: NDArray[np.bool_], field: Field, size: int, kind: MaskKind = "other"
+) -> NDArray[np.bool_]:
+    """A mask of the whole frame, cropped and resized as its photograph was."""
+    x, y, width, height = _placement(field, size)
+    box = _box_in(field, (mask.shape[1], mask.shape[0]))
+    square = np.zeros((size, size), dtype=bool)
+    square[y : y + height, x : x + width] = resample_mask(mask, box, (width, height), kind)
+    return square & _square_mask(field, size)
 
 
 def _placement(field: Field, size: int) -> tuple[int, int, int, int]:
@@ -97,15 +106,10 @@ def _placement(field: Field, size: int) -> tuple[int, int, int, int]:
     return (size - width) // 2, (size - height) // 2, width, height
 
 
-def _to_square(
-    image: Image.Image, field: Field, size: int, resample: Image.Resampling
-) -> NDArray[np.uint8]:
-    x, y, width, height = _placement(field, size)
-    left, top, right, bottom = np.divide(field.box, field.frame * 2) * (image.size * 2)
-    gap = 3.0 if resample == Image.Resampling.LANCZOS else None
-    square = Image.new(image.mode, (size, size))
-    square.paste(image.resize((width, height), resample, (left, top, right, bottom), gap), (x, y))
-    return np.asarray(square)
+def _box_in(field: Field, frame: tuple[int, int]) -> tuple[float, float, float, float]:
+    """The field's box in a copy of its frame that has this width and height."""
+    left, top, right, bottom = np.divide(field.box, field.frame * 2) * (frame * 2)
+    return left, top, right, bottom
 
 
 def _square_mask(field: Field, size: int) -> NDArray[np.bool_]:
