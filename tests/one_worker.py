@@ -19,13 +19,14 @@ def work(data, scans, out, rank, size):
     distributed = DistributedContext(torch.device("cpu"), rank, size)
     if size > 1:
         dist.init_process_group("gloo", f"file://{out}/meeting", rank=rank, world_size=size)
+    runtime = RuntimeConfig(precision="float32")
     for name, method_class in METHODS.items():
         config = resolve_config(name, "smoke", None, {"batch_size": 5, "images": 20})
         torch.manual_seed(0)
         sets = open_sets(config, [scans if name == "layers" else data], {})
         method = method_class(config, choose_data(sets, config)[0])
         method.optimizers = method.make_optimizers()
-        loop = TrainingLoop(out / f"{name}{size}", TrainState(method), distributed, RuntimeConfig())
+        loop = TrainingLoop(out / f"{name}{size}", TrainState(method), distributed, runtime)
         loop.run(lambda: True)
         gradients = {key: p.grad.clone() for key, p in method.named_parameters()}
         loop.run(lambda: False)

@@ -21,6 +21,7 @@ from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import checksum
 from hpc_retina.store.pretrained import CONFIG, WEIGHTS
 from hpc_retina.training.devices import pick_device, to_unit
+from hpc_retina.training.precision import feature_precision
 
 PATCH = 14
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -40,6 +41,8 @@ _PUBLISHED_NAMES = {
 
 
 class Block(nn.Module):
+    """One transformer block, with LayerScale."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -60,7 +63,7 @@ class Block(nn.Module):
 
 
 class Dinov2(nn.Module):
-    """For images of `grid` by `grid` patches; others are resized to that."""
+    """The vision transformer. Images are resized to `grid` by `grid` patches."""
 
     def __init__(self, width: int, depth: int, heads: int, grid: int) -> None:
         super().__init__()
@@ -78,7 +81,8 @@ class Dinov2(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """(N, 3, S, S) in [0, 1] to each block's (N, 1 + grid^2, width) tokens."""
         images = F.interpolate(images, self.grid * PATCH, mode="bicubic", antialias=True)
-        patches = self.patches((images - self.mean) / self.std).flatten(2).mT
+        with torch.autocast(images.device.type, enabled=False):  # bfloat16 would lose faint detail
+            patches = self.patches((images - self.mean) / self.std).flatten(2).mT
         tokens = (
             torch.cat([self.class_token.expand(len(images), 1, -1), patches], 1) + self.positions
         )
@@ -91,14 +95,14 @@ class Dinov2(nn.Module):
         try:
             weights = {}
             for name, tensor in safetensors.torch.load_file(folder / WEIGHTS).items():
-                for theirs, ours in _PUBLISHED_NAMES.items():
-                    name = name.replace(theirs, ours)
+                for published_name, our_name in _PUBLISHED_NAMES.items():
+                    name = name.replace(published_name, our_name)
                 weights[name] = tensor.float()
             weights.pop("embeddings.mask_token", None)
             weights["positions"] = self._on_grid(weights["positions"])
             self.load_state_dict(weights)
         except (safetensors.SafetensorError, KeyError, RuntimeError):
-            raise _foreign(folder) from None
+            raise _not_dinov2(folder) from None
 
     def _on_grid(self, positions: Tensor) -> Tensor:
         side = round((positions.shape[1] - 1) ** 0.5)
@@ -115,10 +119,10 @@ def published_shape(folder: Path) -> tuple[int, int, int]:
             return config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
     except (ValueError, KeyError):
         pass
-    raise _foreign(folder)
+    raise _not_dinov2(folder)
 
 
-def _foreign(folder: Path) -> UserError:
+def _not_dinov2(folder: Path) -> UserError:
     return UserError(
         f"{folder} does not hold whole DINOv2 weights.\n"
         "Use the files of facebook/dinov2-small, dinov2-base or dinov2-large as published."
@@ -130,26 +134,40 @@ _BATCH = {"cpu": 4, "cuda": 64}
 
 
 def published(backbone: Path, device: torch.device) -> Dinov2:
+    """The network for `features`, with its blocks' matrices rounded to bfloat16 on every device.
+
+    Rounding them shifts all features in one direction. If only some machines did it, KID between
+    features from two machines would measure that shift.
+    """
     network = Dinov2(*published_shape(backbone), SIDE // PATCH)
     network.load_published(backbone)
+    for layer in network.blocks.modules():
+        if isinstance(layer, nn.Linear):
+            layer.bfloat16().float()
     return network.eval().to(device)
 
 
 @torch.no_grad()
 def features(network: Dinov2, pictures: Iterable[np.ndarray]) -> torch.Tensor:
-    """uint8 (S, S, 3) pictures, read a batch at a time, to (N, F) on the CPU."""
-    device, stream, found = network.mean.device, iter(pictures), []
+    """uint8 (S, S, 3) pictures, read a batch at a time, to (N, F) class tokens on the CPU."""
+    device, stream, parts = network.mean.device, iter(pictures), []
+    bfloat16 = feature_precision(device).bfloat16
     while batch := list(islice(stream, _BATCH[device.type])):
         images = to_unit(np.stack(batch), device).permute(0, 3, 1, 2)
-        found.append(network.norm(network(images)[-1][:, 0]).cpu())
-    return torch.cat(found)
+        with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
+            tokens = network(images)[-1][:, 0]
+        parts.append(network.norm(tokens).cpu())
+    return torch.cat(parts)
 
 
 class Features:
+    """DINOv2 features of pictures. The weights are loaded on first use."""
+
     def __init__(self, backbone: Path) -> None:
         self._backbone = backbone
         published_shape(backbone)  # refuses another kind of model before any job is queued
         self.identity = checksum(backbone / WEIGHTS)
+        self.cache_key = [self.identity, SIDE, "bfloat16 weights"]
 
     @cached_property
     def _network(self) -> Dinov2:

@@ -1,6 +1,8 @@
 """Choosing the device, keeping it busy, and moving images to and from networks."""
 
+import ctypes
 import os
+import platform
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
@@ -37,12 +39,29 @@ def prefetch(
 _MAX_THREADS = 8  # more would only queue for the interpreter
 
 
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc's malloc reuse large blocks, for the rest of this process.
+
+    By default it returns each large tensor to the kernel, and the next one is faulted in and
+    zeroed page by page. That can take half of a training step's CPU time.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    m_trim_threshold, m_top_pad, m_mmap_max = -1, -2, -4  # from malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(m_mmap_max, 0)
+    mallopt(m_trim_threshold, 2**30)
+    mallopt(m_top_pad, 2**26)  # other threads' arenas heed only this one
+
+
 def pick_device(*, exact: bool = False) -> torch.device:
     """CUDA where there is one.
 
     `exact` turns TF32 off, whose rounding would make an image depend on the rest of its batch.
     """
     if not torch.cuda.is_available():
+        keep_freed_memory()
         return torch.device("cpu")
     if exact:
         torch.backends.cudnn.benchmark = False

@@ -24,7 +24,7 @@ from hpc_retina.training.loader import batches
 from hpc_retina.training.loop import TrainingLoop
 from hpc_retina.training.method import Sampler
 from hpc_retina.training.models import METHODS
-from hpc_retina.training.precision import Precision
+from hpc_retina.training.precision import Precision, feature_precision
 from hpc_retina.training.presets import CONFIGS, resolve_config
 from hpc_retina.training.state import TrainState
 from hpc_retina.training.step import Step
@@ -162,7 +162,13 @@ def test_a_node_without_a_compiler_still_trains(data, tmp_path):
 def test_the_fast_path_is_the_default_on_a_gpu_that_has_it(capability, steps, wanted, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert choose_precision(RuntimeConfig(), torch.device("cuda"), steps) == Precision(*wanted)
-    assert choose_precision(RuntimeConfig(), CPU, steps) == Precision(False, False)
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+def test_bfloat16_is_the_default_on_a_cpu_that_has_it(has_it, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+    assert choose_precision(RuntimeConfig(), CPU, 10**5) == Precision(has_it, compiled=False)
+    assert feature_precision(CPU) == Precision(has_it)
 
 
 @pytest.mark.parametrize(("name", "flags"), VARIANTS)
