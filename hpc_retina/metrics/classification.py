@@ -6,6 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 
 
+def auroc_of_counts(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """AUROC from the numbers of positives and negatives at each score, lowest score first.
+
+    It is the chance that a positive outscores a negative, with ties as half; NaN without both.
+    """
+    pairs = positives.sum() * negatives.sum()
+    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else math.nan
+
+
+def average_precision_of_counts(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """The area under the precision-recall curve, from the same counts; NaN without positives."""
+    if not positives.any():
+        return math.nan
+    true, called = positives[::-1].cumsum(), (positives + negatives)[::-1].cumsum()
+    precision = np.divide(true, called, out=np.zeros(len(true)), where=called > 0)
+    return float(positives[::-1] @ precision / true[-1])
+
+
 class Ranking:
     """AUROC of one score for one yes-or-no label, sorted once for any number of weightings."""
 
@@ -13,13 +31,9 @@ class Ranking:
         self._positive, self._ranks = positive, np.unique(scores, return_inverse=True)[1]
 
     def auroc(self, weights: np.ndarray | float = 1) -> float:
-        """The chance that a positive outscores a negative, with ties as half; NaN without both."""
         positives = np.bincount(self._ranks, weights * self._positive)
         negatives = np.bincount(self._ranks, weights * ~self._positive)
-        pairs = positives.sum() * negatives.sum()
-        return (
-            float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else math.nan
-        )
+        return auroc_of_counts(positives, negatives)
 
 
 class Agreement:
