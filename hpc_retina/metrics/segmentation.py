@@ -21,6 +21,11 @@ def as_mask(prediction: np.ndarray) -> np.ndarray:
     return prediction if prediction.dtype == bool else prediction >= POSITIVE_FROM
 
 
+def skeleton_of(mask: np.ndarray) -> np.ndarray:
+    """The centrelines of a bool mask. scikit-image's default method can erase a diagonal vessel."""
+    return np.asarray(skeletonize(mask, method="lee"))
+
+
 def dice(first: np.ndarray, second: np.ndarray) -> float:
     """The Dice coefficient of two bool masks, or NaN if both are empty."""
     total = np.count_nonzero(first) + np.count_nonzero(second)
@@ -37,10 +42,10 @@ def centreline_dice(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def centreline_counts(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(2, 2): for each mask, its centreline's pixels that lie in the other mask, and all of them."""
+    """(2, 2): for each mask, its centreline's pixels in the other mask, and all of them."""
     counts = []
     for mask, other in ((first, second), (second, first)):
-        centreline = skeletonize(mask)
+        centreline = skeleton_of(mask)
         counts.append([np.count_nonzero(centreline & other), np.count_nonzero(centreline)])
     return np.array(counts)
 

@@ -4,102 +4,105 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import sparse
 from scipy.spatial import KDTree
-from skimage.morphology import skeletonize
+
+from hpc_retina.metrics.segmentation import skeleton_of
 
 _STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0), (1, 1), (1, -1), (-1, 1), (-1, -1))
-_SMOOTHING_PX = 2.0
+_SMOOTHING_PX = 2
 """Removes the pixel grid's staircase, which makes a slanted line up to 8% too long."""
 
 
 @dataclass
-class Segment:
-    """A stretch of centreline with no junction between its two ends."""
+class Centrelines:
+    """N segments, each a chain of pixels with no junction between its two ends."""
 
     pixels: np.ndarray
-    """(n, 2) rows and columns, in order."""
-    end_nodes: np.ndarray
-    """A number for each end. Segments that meet share it."""
-    end_is_tip: np.ndarray
-    end_radii: np.ndarray
-    """The distance in pixels from each end to the edge of the mask."""
+    """(M, 2) rows and columns of all segments, one segment after another."""
+    ends: np.ndarray
+    """(N, 2) the places in `pixels` of each segment's first and last pixel."""
+    nodes: np.ndarray
+    """(N, 2) a number for each end. Segments that meet share it."""
+    tips: np.ndarray
+    """(N, 2) whether an end is free."""
+    radii: np.ndarray
+    """(N, 2) the distance in pixels from each end to the edge of the mask."""
 
     @cached_property
-    def distances(self) -> np.ndarray:
-        """(n,) how far along the smoothed line each pixel lies."""
-        line, reach = self.pixels.astype(float), min(int(3 * _SMOOTHING_PX), len(self.pixels) - 1)
-        # Mirrored through its ends, the line keeps them in place and stays straight there.
-        before, after = 2 * line[0] - line[reach:0:-1], 2 * line[-1] - line[-2 : -reach - 2 : -1]
-        padded = np.concatenate([before, line, after])
-        smooth = ndimage.gaussian_filter1d(padded, _SMOOTHING_PX, axis=0, radius=reach)
-        steps = np.hypot(*np.diff(smooth[reach:-reach], axis=0).T)
-        return np.concatenate([[0], steps.cumsum()])
+    def segment_of(self) -> np.ndarray:
+        """(M,) the segment that each pixel belongs to."""
+        return np.repeat(np.arange(len(self.ends)), np.diff(self.ends)[:, 0] + 1)
 
-    @property
-    def length(self) -> float:
-        return float(self.distances[-1])
+    @cached_property
+    def chords(self) -> np.ndarray:
+        """(N,) the straight distance between each segment's ends."""
+        return np.asarray(np.hypot(*np.diff(self.pixels[self.ends], axis=1)[:, 0].T))
 
-    @property
-    def chord(self) -> float:
-        """The straight distance between the ends."""
-        return float(np.hypot(*(self.pixels[-1] - self.pixels[0])))
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """(M,) the length of smoothed centreline that each pixel stands for."""
+        first, last = self.ends[self.segment_of].T
+        offsets = np.arange(-3 * _SMOOTHING_PX, 3 * _SMOOTHING_PX + 1)[:, None]
+        wanted = np.arange(len(self.pixels)) + offsets
+        # Mirrored through its ends, a segment keeps them in place and stays straight there.
+        pivots = wanted.clip(first, last)
+        window = 2 * self.pixels[pivots] - self.pixels[(2 * pivots - wanted).clip(first, last)]
+        weights = np.exp(-0.5 * (offsets[:, 0] / _SMOOTHING_PX) ** 2)
+        smooth = np.tensordot(weights / weights.sum(), window, 1)
+        links = np.hypot(*np.diff(smooth, axis=0).T) * (np.diff(self.segment_of) == 0)
+        return np.asarray(np.pad(links, (1, 0)) + np.pad(links, (0, 1))) / 2
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """(N,) each segment's length along its smoothed centreline."""
+        return np.bincount(self.segment_of, self.steps)
+
+    def shorter_than(self, limits: np.ndarray) -> np.ndarray:
+        """(N,) a quick test, for limits of a few pixels: a loop has a short chord, and is long."""
+        return np.asarray(np.maximum(self.chords, np.diff(self.ends)[:, 0] / np.sqrt(2)) < limits)
+
+    def count_junctions(self) -> int:
+        """The places where three or more segments meet.
+
+        Skeletonising splits a crossing into two forks. Forks whose vessels overlap count once.
+        """
+        inner = ~self.tips.any(axis=1) & self.shorter_than(self.radii.sum(axis=1) + 1)
+        size = self.nodes.max() + 1
+        links = sparse.coo_array((np.ones(inner.sum()), tuple(self.nodes[inner].T)), (size, size))
+        _, junction_of = sparse.csgraph.connected_components(links, directed=False)
+        return int(np.count_nonzero(np.bincount(junction_of[self.nodes[~inner]].ravel()) >= 3))
 
 
-def trace_centrelines(vessels: np.ndarray, min_twig: float) -> list[Segment]:
+def trace_centrelines(vessels: np.ndarray, min_twig: float) -> Centrelines | None:
     """Skeletonise a bool mask, and drop twigs that leave their vessel by under `min_twig` px.
 
-    A bump on a vessel's edge makes such a twig, and would count as a branch.
+    A bump on a vessel's edge makes such a twig, and would count as a branch. None if no
+    centreline is left.
     """
-    skeleton = skeletonize(vessels)
-    if not skeleton.any():
-        return []
-    padded = np.pad(vessels, 1)
-    edge = KDTree(np.argwhere(ndimage.binary_dilation(padded) & ~padded) - 1)
-    segments = _segments_of(skeleton, edge)
-    twigs = [segment for segment in segments if _is_twig(segment, min_twig)]
-    for twig in twigs:
-        skeleton[tuple(twig.pixels.T)] = False
-        skeleton[tuple(twig.pixels[[0, -1]][~twig.end_is_tip].T)] = True
-    return _segments_of(skeleton, edge) if twigs else segments
+    skeleton, padded = skeleton_of(vessels), np.pad(vessels, 2)
+    beside = padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
+    edge = KDTree(np.argwhere(beside & ~padded[1:-1, 1:-1]) - 1, balanced_tree=False)
+    if not (lines := _centrelines_of(skeleton, edge)):
+        return None
+    limits = min_twig + (lines.radii * ~lines.tips).sum(axis=1)
+    twigs = lines.tips.any(axis=1) & lines.shorter_than(limits)
+    skeleton[tuple(lines.pixels[twigs[lines.segment_of]].T)] = False
+    skeleton[tuple(lines.pixels[lines.ends[~lines.tips]].T)] = True
+    return _centrelines_of(skeleton, edge)
 
 
-def count_junctions(segments: list[Segment]) -> int:
-    """The places where three or more segments meet.
-
-    Skeletonising splits a crossing into two forks. Forks whose vessels overlap are counted once.
-    """
-    if not segments:
-        return 0
-    ends = np.array([segment.end_nodes for segment in segments])
-    internal = np.array([_is_inside_junction(segment) for segment in segments])
-    size = ends.max() + 1
-    links = sparse.coo_array((np.ones(internal.sum()), tuple(ends[internal].T)), (size, size))
-    _, junction_of = sparse.csgraph.connected_components(links, directed=False)
-    return int(np.count_nonzero(np.bincount(junction_of[ends[~internal]].ravel()) >= 3))
-
-
-def _is_twig(segment: Segment, min_twig: float) -> bool:
-    limit = min_twig + segment.end_radii[~segment.end_is_tip].sum()
-    return bool(segment.end_is_tip.any() and segment.chord < limit and segment.length < limit)
-
-
-def _is_inside_junction(segment: Segment) -> bool:
-    return bool(not segment.end_is_tip.any() and segment.length <= segment.end_radii.sum() + 1)
-
-
-def _segments_of(skeleton: np.ndarray, edge: KDTree) -> list[Segment]:
+def _centrelines_of(skeleton: np.ndarray, edge: KDTree) -> Centrelines | None:
     pixels = np.argwhere(skeleton)
     neighbours = _neighbours(pixels, skeleton.shape)
-    paths = _paths(neighbours)
-    if not paths:
-        return []
-    ends = np.array([(path[0], path[-1]) for path in paths])
-    tips = np.array([len(others) == 1 for others in neighbours])[ends]
-    radii = edge.query(pixels[ends])[0] - 0.5
-    return [
-        Segment(pixels[path], *facts) for path, *facts in zip(paths, ends, tips, radii, strict=True)
-    ]
+    degrees = np.array([len(others) for others in neighbours])
+    if not (paths := _walk(neighbours, degrees.tolist())):
+        return None
+    order, counts = np.concatenate(paths), np.array([len(path) for path in paths])
+    ends = np.column_stack([counts.cumsum() - counts, counts.cumsum() - 1])
+    nodes = order[ends]
+    radii = edge.query(pixels[nodes])[0] - 0.5
+    return Centrelines(pixels[order], ends, nodes, degrees[nodes] == 1, radii)
 
 
 def _neighbours(pixels: np.ndarray, shape: tuple[int, ...]) -> list[list[int]]:
@@ -118,16 +121,20 @@ def _neighbours(pixels: np.ndarray, shape: tuple[int, ...]) -> list[list[int]]:
     return neighbours
 
 
-def _paths(neighbours: list[list[int]]) -> list[list[int]]:
-    """Every chain of pixels from one tip or junction to the next, and then every closed ring."""
-    unwalked = [list(others) for others in neighbours]
+def _walk(neighbours: list[list[int]], degrees: list[int]) -> list[list[int]]:
+    """Every chain of pixels from one tip or junction to the next, and then every closed ring.
+
+    It empties `neighbours`.
+    """
     paths = []
-    for start in sorted(range(len(neighbours)), key=lambda pixel: len(neighbours[pixel]) == 2):
-        while unwalked[start]:
-            path = [start]
-            while len(path) == 1 or (len(neighbours[path[-1]]) == 2 and unwalked[path[-1]]):
-                following = unwalked[path[-1]].pop()
-                unwalked[following].remove(path[-1])
-                path.append(following)
+    for start in np.argsort(np.equal(degrees, 2), kind="stable").tolist():
+        while neighbours[start]:
+            path, here = [start], start
+            while neighbours[here]:
+                previous, here = here, neighbours[here].pop()
+                neighbours[here].remove(previous)
+                path.append(here)
+                if degrees[here] != 2:
+                    break
             paths.append(path)
     return paths

@@ -10,27 +10,28 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import ndimage
+from skimage import draw
 
 from hpc_retina.metrics.segmentation import as_mask
-from hpc_retina.tasks.segmentation.centrelines import Segment, count_junctions, trace_centrelines
+from hpc_retina.tasks.segmentation.centrelines import Centrelines, trace_centrelines
 
 EIGHT_NEIGHBOURS = np.ones((3, 3))
 
-_TREE_MEASURES = (
-    "vessel_calibre_fw",
-    "vessel_tortuosity",
-    "fractal_dimension",
-    "largest_tree_share",
-    "disc_connected_share",
-)
-VESSEL_MEASURES = ("vessel_density", "vessel_length_fw", "branch_points", *_TREE_MEASURES)
+_AMOUNTS = ("vessel_density", "vessel_length_fw", "branch_points")
+_SHAPES = ("vessel_calibre_fw", "vessel_tortuosity", "fractal_dimension")
+_CONNECTIONS = ("largest_tree_share", "disc_connected_share")
+VESSEL_MEASURES = (*_AMOUNTS, *_SHAPES, *_CONNECTIONS)
 
 # These lengths are in field widths.
 _MIN_TWIG = 0.015
 _MAX_HOLE = 0.008
 _MIN_TORTUOUS_LENGTH = 0.03
-_FRACTAL_RADII = np.geomspace(1 / 256, 1 / 16, 9)
+_FRACTAL_RADII = np.geomspace(1 / 128, 1 / 16, 7)
+_SMOOTHING = 1 / 512
 
+_LEVELS = (40, 62, 84, 106, 128)
+"""Branching and connection are averaged over these thresholds of the probabilities. At any one
+threshold, a faint branch comes or goes with the noise, and the count changes by a tenth."""
 _DISC_REACH = 1.5
 """A vessel is connected to the disc if it comes this many disc radii from the disc's centre."""
 
@@ -68,72 +69,78 @@ def measure_vessels(vessels: np.ndarray, fov: np.ndarray, disc: Disc | None = No
         measures.leave_empty(VESSEL_MEASURES, "the field of view is empty")
         return measures
     mask, width = as_mask(vessels) & fov, field_width(fov)
-    solid = _fill_holes(mask, (_MAX_HOLE * width) ** 2)
-    segments = trace_centrelines(solid, _MIN_TWIG * width)
-    measures.values |= {
-        "vessel_density": np.count_nonzero(mask) / np.count_nonzero(fov),
-        "vessel_length_fw": sum(segment.length for segment in segments) / width,
-        "branch_points": count_junctions(segments),
-    }
-    if not segments:
-        measures.leave_empty(_TREE_MEASURES, "no vessel was found")
+    solid = _fill_holes(mask, width)
+    measures.values["vessel_density"] = np.count_nonzero(mask) / np.count_nonzero(fov)
+    if not (lines := trace_centrelines(solid, _MIN_TWIG * width)):
+        measures.values |= {"vessel_length_fw": 0.0, "branch_points": 0.0}
+        measures.leave_empty([*_SHAPES, *_CONNECTIONS], "no vessel was found")
         return measures
 
-    centrelines = np.zeros_like(mask)
-    centrelines[tuple(np.concatenate([segment.pixels for segment in segments]).T)] = True
-    distances, nearest = ndimage.distance_transform_edt(~centrelines, return_indices=True)
-    trees, _ = ndimage.label(solid, EIGHT_NEIGHBOURS)
-    tree_of = np.array([trees[tuple(segment.pixels[0])] for segment in segments])
-    lengths = np.bincount(tree_of, [segment.length for segment in segments], trees.max() + 1)
-    # Specks too small to have a centreline belong to no vessel's width.
-    areas = _areas_by_nearest_pixel(lengths[trees] > 0, nearest)
-    shape = {
-        "vessel_calibre_fw": _calibre(segments, areas) / width,
-        "vessel_tortuosity": _tortuosity(segments, _MIN_TORTUOUS_LENGTH * width),
-    }
-    measures.values |= shape | {
+    levels = [solid] if vessels.dtype == bool else _masks_at_levels(vessels, fov, width)
+    branches = (trace_centrelines(level, _MIN_TWIG * width) for level in levels)
+    off_centreline = np.ones_like(mask)
+    off_centreline[tuple(lines.pixels.T)] = False
+    distances, nearest = ndimage.distance_transform_edt(off_centreline, return_indices=True)
+    connections = [_connections(lines, solid | level, disc) for level in levels]
+    values = {
+        "vessel_length_fw": lines.lengths.sum() / width,
+        "branch_points": np.mean(
+            [traced.count_junctions() if traced else 0 for traced in branches]
+        ),
+        "vessel_calibre_fw": _calibre(lines, solid, nearest) / width,
+        "vessel_tortuosity": _tortuosity(lines, _MIN_TORTUOUS_LENGTH * width),
         "fractal_dimension": _fractal_dimension(distances[fov], _FRACTAL_RADII * width),
-        "largest_tree_share": lengths.max() / lengths.sum(),
+        **dict(zip(_CONNECTIONS, np.mean(connections, axis=0), strict=True)),
     }
-    undefined = [name for name, value in shape.items() if math.isnan(value)]
+    measures.values |= {name: float(value) for name, value in values.items()}
+    undefined = [name for name in _SHAPES if math.isnan(values[name])]
     measures.leave_empty(undefined, "no vessel segment is long enough")
-    if disc:
-        rows, columns = solid.nonzero()
-        near = np.hypot(rows - disc.row, columns - disc.column) <= _DISC_REACH * disc.diameter / 2
-        connected = np.unique(trees[rows[near], columns[near]])
-        measures.values["disc_connected_share"] = lengths[connected].sum() / lengths.sum()
-    else:
+    if not disc:
         measures.leave_empty(["disc_connected_share"], "no optic disc was found")
     return measures
 
 
-def _fill_holes(mask: np.ndarray, max_area: float) -> np.ndarray:
+def _masks_at_levels(probabilities: np.ndarray, fov: np.ndarray, width: int) -> list[np.ndarray]:
+    smooth = ndimage.gaussian_filter(probabilities, _SMOOTHING * width, output=np.float32)
+    return [_fill_holes((smooth >= level) & fov, width) for level in _LEVELS]
+
+
+def _fill_holes(mask: np.ndarray, width: int) -> np.ndarray:
     """The bright reflex along a vessel leaves holes, and each would make two false branches."""
     gaps, _ = ndimage.label(~mask)
-    return np.asarray(mask | (np.bincount(gaps.ravel()) <= max_area)[gaps])
+    return np.asarray(mask | (np.bincount(gaps.ravel()) <= (_MAX_HOLE * width) ** 2)[gaps])
 
 
-def _areas_by_nearest_pixel(mask: np.ndarray, nearest: np.ndarray) -> np.ndarray:
-    """At each centreline pixel, how many pixels of `mask` are nearer to it than to any other."""
-    owners = np.ravel_multi_index(tuple(nearest[:, mask]), mask.shape)
-    return np.bincount(owners, minlength=mask.size).reshape(mask.shape)
+def _connections(lines: Centrelines, mask: np.ndarray, disc: Disc | None) -> tuple[float, float]:
+    """The share of the length that is in the largest piece of `mask`, and in those at the disc."""
+    trees, count = ndimage.label(mask, EIGHT_NEIGHBOURS)
+    shares = np.bincount(trees[tuple(lines.pixels.T)], lines.steps, count + 1) / lines.steps.sum()
+    if not disc:
+        return shares.max(), math.nan
+    near = draw.disk((disc.row, disc.column), _DISC_REACH * disc.diameter / 2, shape=mask.shape)
+    return shares.max(), shares[np.unique(trees[near])].sum()
 
 
-def _calibre(segments: list[Segment], areas: np.ndarray) -> float:
-    """The mean width in pixels, as area over length. Tips and junctions have no one width."""
-    area = length = 0.0
-    for segment in segments:
-        along, (start, end) = segment.distances, 1.5 * segment.end_radii + 1
-        clear = (along > start) & (along < segment.length - end)
-        area += areas[tuple(segment.pixels[clear].T)].sum()
-        length += np.gradient(along)[clear].sum()
-    return area / length if length else math.nan
+def _calibre(lines: Centrelines, mask: np.ndarray, nearest: np.ndarray) -> float:
+    """The mean width in pixels, as area over length, away from the tips and junctions.
+
+    Each pixel of `mask` belongs to the `nearest` centreline pixel, if they are connected.
+    """
+    trees, _ = ndimage.label(mask, EIGHT_NEIGHBOURS)
+    owners = nearest[:, mask]
+    owners = owners[:, trees[tuple(owners)] == trees[mask]]
+    areas = np.bincount(np.ravel_multi_index(tuple(owners), mask.shape), minlength=mask.size)
+    ends, radii = lines.ends[lines.segment_of], lines.radii[lines.segment_of]
+    along = lines.steps.cumsum()
+    clear = np.all(np.abs(along[ends] - along[:, None]) > 1.5 * radii + 1, axis=1)
+    area = areas.reshape(mask.shape)[tuple(lines.pixels[clear].T)].sum()
+    return area / lines.steps[clear].sum() if clear.any() else math.nan
 
 
-def _tortuosity(segments: list[Segment], min_length: float) -> float:
+def _tortuosity(lines: Centrelines, min_length: float) -> float:
     """The segments' total length over the total of their chords."""
-    long = [segment for segment in segments if segment.length >= min_length and segment.chord]
-    return sum(s.length for s in long) / sum(s.chord for s in long) if long else math.nan
+    long = (lines.lengths >= min_length) & (lines.chords > 0)
+    return lines.lengths[long].sum() / lines.chords[long].sum() if long.any() else math.nan
 
 
 def _fractal_dimension(distances: np.ndarray, radii: np.ndarray) -> float:
