@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from support import training_data
 
+from hpc_retina.registry import BUILT_IN_METHODS, method_spec
 from hpc_retina.training.config import RuntimeConfig
-from hpc_retina.training.data import choose_data, open_sets
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import TrainingLoop
-from hpc_retina.training.models import METHODS
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.state import TrainState
 
@@ -20,11 +20,11 @@ def work(data, scans, out, rank, size):
     if size > 1:
         dist.init_process_group("gloo", f"file://{out}/meeting", rank=rank, world_size=size)
     runtime = RuntimeConfig(precision="float32")
-    for name, method_class in METHODS.items():
+    for name in BUILT_IN_METHODS:
         config = resolve_config(name, "smoke", None, {"batch_size": 5, "images": 20})
         torch.manual_seed(0)
-        sets = open_sets(config, [scans if name == "layers" else data], {})
-        method = method_class(config, choose_data(sets, config)[0])
+        chosen = training_data(name, config, scans if name == "layers" else data)
+        method = method_spec(name).method_class(config)(config, chosen)
         method.optimizers = method.make_optimizers()
         loop = TrainingLoop(out / f"{name}{size}", TrainState(method), distributed, runtime)
         loop.run(lambda: True)

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from scipy import ndimage
 
 from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.registry import method_spec
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import shard_paths, write_shard
 
@@ -116,3 +117,8 @@ def shuffled(image, rng):
     inside, image = image.any(axis=2), image.copy()
     image[inside] = rng.permutation(image[inside])
     return image
+
+
+def training_data(method, config, path):
+    method_class = method_spec(method).method_class(config)
+    return method_class.select_data(config, [method_class.open_set(path, {})])[0]

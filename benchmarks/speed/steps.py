@@ -17,14 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from hpc_retina.metrics.fidelity import ms_ssim
+from hpc_retina.registry import method_spec
 from hpc_retina.tasks.enhancement.losses import gradient_penalty
 from hpc_retina.training.config import RuntimeConfig
-from hpc_retina.training.data import choose_data, open_sets
 from hpc_retina.training.devices import pick_device, to_unit
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loader import batches
 from hpc_retina.training.loop import TrainingLoop
-from hpc_retina.training.models import METHODS
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.state import TrainState
 
@@ -44,7 +43,8 @@ def loop_of(inputs: Inputs, method: str, preset: str, **options: Any) -> Trainin
     )
     config = resolve_config(method, preset, None, options)
     torch.manual_seed(0)
-    trained = METHODS[method](config, choose_data(open_sets(config, [inputs.large], {}), config)[0])
+    kind = method_spec(method).method_class(config)
+    trained = kind(config, kind.select_data(config, [kind.open_set(inputs.large, {})])[0])
     trained.optimizers = trained.to(DEVICE).make_optimizers()
     with contextlib.redirect_stdout(io.StringIO()):
         return TrainingLoop(
@@ -63,8 +63,8 @@ class PlainLoop:
     def __init__(self, loop: TrainingLoop) -> None:
         self.config = config = loop.config
         self.generator, self.critic = map(copy.deepcopy, (loop.method.model, loop.method.critic))
-        self.improve = torch.optim.RMSprop(self.generator.parameters(), config.generator_rate)
-        self.sharpen = torch.optim.RMSprop(self.critic.parameters(), config.critic_rate)
+        self.improve = torch.optim.RMSprop(self.generator.parameters(), config.generator_lr)
+        self.sharpen = torch.optim.RMSprop(self.critic.parameters(), config.critic_lr)
 
     def step(self, batch: dict[str, Tensor]) -> list[float]:
         mask = batch["sources_mask"].float()
@@ -94,7 +94,7 @@ def _gradient(network: torch.nn.Module) -> Tensor:
 
 def steps(inputs: Inputs) -> None:
     # The critic stands still, or its one step and the plain loop's two would part them.
-    still = {"augment": "none", "critic_rate": 1e-30}
+    still = {"augment": "none", "critic_lr": 1e-30}
     variants = {"ote-gan": ("ote-gan", still), "default": ("default", {})}
     if GPU:
         variants |= {

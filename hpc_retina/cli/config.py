@@ -17,6 +17,8 @@ class MonitorSettings(Settings):
 class StatusSettings(MonitorSettings):
     """Show the state, progress and cause of failure of folders."""
 
+    example = "runs"
+
     folders: Annotated[list[Location], OneOrMany, Positional] = []  # noqa: RUF012
     """The --out folders of commands, or folders above them (default: the current one)."""
     as_json: bool = False
@@ -25,6 +27,8 @@ class StatusSettings(MonitorSettings):
 
 class LogsSettings(MonitorSettings):
     """Print the end of the log that matters: the failed task's, or the leading one's."""
+
+    example = "runs/gan --follow"
 
     folders: Folders
     """The --out folders of commands, or folders above them."""
@@ -37,6 +41,8 @@ class LogsSettings(MonitorSettings):
 class CancelSettings(MonitorSettings):
     """Stop the jobs that are making folders. Training saves a checkpoint and is not requeued."""
 
+    example = "runs/gan"
+
     folders: Folders
     """The --out folders of commands, or folders above them."""
 
@@ -44,12 +50,16 @@ class CancelSettings(MonitorSettings):
 class VerifySettings(MonitorSettings):
     """Check checksums. Damaged shards are set aside, so that repeating a command rebuilds them."""
 
+    example = "sets/clinic"
+
     folders: Folders
     """Sets or runs, or folders above them."""
 
 
 class DoctorSettings(MonitorSettings):
     """Check this installation or, with --slurm, a profile and the nodes that it leads to."""
+
+    example = "--slurm gpu"
 
     slurm: str | Location | None = None
     """The profile to check, with a short job."""
@@ -63,6 +73,8 @@ class DoctorSettings(MonitorSettings):
 
 class DemoSettings(Settings):
     """Ingest, train, generate, enhance and segment on phantoms, with no data and no network."""
+
+    example = "--out hpc-retina-demo"
 
     out: Location = Field(Path("hpc-retina-demo"), validate_default=True)
     """The folder to write."""

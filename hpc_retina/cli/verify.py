@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from hpc_retina.cli.config import VerifySettings
-from hpc_retina.cluster.attempts import JOB, RECIPE, Attempt
+from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.progress import forget
 from hpc_retina.cluster.status import job_statuses, made_folders
 from hpc_retina.console import progress, say
 from hpc_retina.errors import UserError
 from hpc_retina.store import runs
-from hpc_retina.store.atomic import checksum, write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
-from hpc_retina.store.manifests import RUN, SET
+from hpc_retina.store.atomic import checksum
+from hpc_retina.store.formats import read_versioned, write_versioned
+from hpc_retina.store.manifests import JOB, RECIPE, RUN, SET
 
 DAMAGED = "damaged"
 _READERS = 4
@@ -45,7 +45,7 @@ def verify(folders: str | Path | Sequence[str | Path]) -> None:
 
 
 def _verify_set(folder: Path) -> str | None:
-    manifest, whole = read_versioned(folder / SET), list[bool]()
+    manifest, whole = read_versioned(folder / SET, "set"), list[bool]()
     shards = {folder / "shards" / shard["name"]: shard["sha256"] for shard in manifest["shards"]}
 
     def intact(shard: Path) -> bool:
@@ -72,7 +72,7 @@ def _set_aside(folder: Path, manifest: dict[str, Any], shards: Sequence[Path]) -
     if (earlier and earlier.alive()) or not (attempt := Attempt.take(folder, earlier, None)):
         raise UserError(f"Another command has begun to make {folder}. Verify it afterwards.")
     try:
-        write_json(folder / JOB / RECIPE, {**manifest["recipe"], "format": FORMAT})
+        write_versioned(folder / JOB / RECIPE, "recipe", manifest["recipe"])
         forget(folder)
         (folder / DAMAGED).mkdir(exist_ok=True)
         # Shards first: without set.json, a damaged one that is left would pass for finished work.

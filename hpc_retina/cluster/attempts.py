@@ -19,9 +19,9 @@ import psutil
 from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import read_json, write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.formats import read_versioned, write_versioned
+from hpc_retina.store.manifests import JOB
 
-JOB, RECIPE = "job", "recipe.json"
 _HEARTBEAT_S, _SILENCE_S = 20, 180
 
 
@@ -52,7 +52,7 @@ class Attempt:
 
     @classmethod
     def read(cls, path: Path) -> "Attempt":
-        values = read_versioned(path)
+        values = read_versioned(path, "attempt")
         if (ending := path.with_suffix(".ended")).exists():
             values |= {"ended": True, **read_json(ending)}
         return cls(path, **values)
@@ -106,7 +106,7 @@ class Attempt:
 
     def save(self, *, exclusive: bool = False) -> None:
         values = {k: v for k, v in asdict(self).items() if k not in ("path", "ended", "failure")}
-        write_json(self.path, {"format": FORMAT, **values}, exclusive=exclusive)
+        write_versioned(self.path, "attempt", values, exclusive=exclusive)
 
     def record_jobs(self, job_ids: list[str]) -> None:
         self.job_ids = job_ids

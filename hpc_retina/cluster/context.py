@@ -12,14 +12,21 @@ from pathlib import Path
 
 from hpc_retina.cluster import progress as job_progress
 from hpc_retina.cluster import versions
-from hpc_retina.cluster.attempts import JOB, Attempt
+from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.failures import Cancelled, reported_errors, why_unfinished
 from hpc_retina.cluster.jobs import Job
-from hpc_retina.cluster.recipes import check_repeat, pin
+from hpc_retina.cluster.recipes import check_repeat, make_recipe, pin
+from hpc_retina.config.placement import PluginSettings
 from hpc_retina.errors import UserError, describe
+from hpc_retina.registry import load_plugins
 from hpc_retina.store.atomic import SCRATCH_PATTERN, atomic_write, write_text
+from hpc_retina.store.manifests import JOB
 
 REQUEUE = "requeue-"
+
+
+def plugin_files(job: Job) -> list[Path]:
+    return job.options.plugin if isinstance(job.options, PluginSettings) else []
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class JobContext:
         self.private.mkdir(mode=0o700, exist_ok=True)
         self.logs.mkdir(exist_ok=True)
         job_progress.forget(self.attempt.out)
+        for number, file in enumerate(plugin_files(job)):
+            shutil.copyfile(file, self.private / f"plugin-{number:03}.py")
         self._store(job)
 
     def _store(self, job: Job) -> None:
@@ -54,6 +63,7 @@ class JobContext:
             scratch.write_bytes(pickle.dumps(job))
 
     def load(self) -> Job:
+        load_plugins(sorted(self.private.glob("plugin-*.py")))
         job: Job = pickle.loads((self.private / "work.pickle").read_bytes())
         return job
 
@@ -72,15 +82,11 @@ class JobContext:
             attempt = Attempt.newest(folder)
             if attempt and (attempt.failure or not attempt.ended):
                 raise UserError(f"The input {folder} was not made.\n{why_unfinished(attempt)}")
-        if settling := job.unsettled():
-            job.settle()
-        recipe = job.recipe()
+        recipe = make_recipe(job)
         check_repeat(job, recipe, in_progress=True)
         if waited:
             pin(job, recipe)
-            if settling:
-                job.prepare()
-                self._store(job)
+            self._store(job)  # with whatever it has read from the inputs that it waited for
             begun.touch()
         return job
 
@@ -109,7 +115,7 @@ class JobContext:
         for scratch in job.out.rglob(SCRATCH_PATTERN):  # left by killed processes
             if JOB not in scratch.relative_to(job.out).parts:
                 scratch.unlink(missing_ok=True)
-        job.finish()
+        job.finish(make_recipe(job))
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:

@@ -1,16 +1,21 @@
-"""The two shapes of work. A command subclasses one of them and needs no cluster code."""
+"""The two shapes of job. A command subclasses one of them and needs no cluster code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from hpc_retina.config.placement import Command
 from hpc_retina.errors import UserError
+from hpc_retina.store.formats import read_versioned
+from hpc_retina.store.manifests import MANIFESTS
 
 if TYPE_CHECKING:
     from hpc_retina.training.distributed import DistributedContext
+
+Recipe = dict[str, Any]
+"""How a folder is made: its `command`, `settings`, `defaults` and `inputs`."""
 
 
 @dataclass
@@ -18,12 +23,16 @@ class Job(ABC):
     """Everything needed to make one folder.
 
     Only dataclass fields travel to other processes. Whatever is read from the inputs belongs in a
-    `cached_property`, so that a job reads it afresh when it starts.
+    `cached_property`, so that a job can be queued before its inputs exist.
     """
 
     options: Command
+    defaults: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """The presets and shipped files that the settings came from, as `Defaults.used` gives them."""
 
     command: ClassVar[str]
+    manifest: ClassVar[str]
+    """The name of the file that is written last."""
     unit: ClassVar[str]
     """What `progress` counts."""
     uses_torch: ClassVar[bool] = False
@@ -34,53 +43,40 @@ class Job(ABC):
         return self.options.out
 
     def upstream(self) -> Sequence[Path]:
-        """The input folders that other commands make. A Slurm job waits for theirs."""
-        return []
+        """The input folders that other commands make. A Slurm job waits for them."""
+        return self.options.input_paths()
 
-    def unsettled(self) -> bool:
-        """Whether some settings are in a file that an upstream job has yet to write."""
-        return False
-
-    def settle(self) -> None:  # noqa: B027
-        """Read that file. The job keeps what it read, also after a requeue."""
-
-    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What shapes the result, apart from the inputs. Reads no data."""
+        return self.options.recorded()
 
     @abstractmethod
     def inputs(self) -> dict[str, Any]:
-        """Check the data and identify each input by what it holds."""
+        """Check the inputs, and identify each by its content. Called once they all exist."""
 
-    def recipe(self) -> dict[str, Any]:
-        """How the result is made, as the folder records it."""
-        return {"command": self.command, "settings": self.settings(), "inputs": self.inputs()}
-
-    @abstractmethod
-    def recorded_recipe(self) -> dict[str, Any] | None:
-        """The recipe in the file that the folder gets last, if it has one."""
+    def read_manifest(self) -> dict[str, Any]:
+        """The folder's manifest. Empty if the folder has never been finished."""
+        path = self.out / self.manifest
+        return read_versioned(path, MANIFESTS[self.manifest]) if path.exists() else {}
 
     @abstractmethod
-    def finished(self) -> bool: ...
+    def finished(self) -> bool:
+        """Whether the folder holds the whole result."""
 
-    def may_differ(self) -> Collection[str]:
-        """The settings that this repeat may have changed, and still continue the folder."""
-        return ()
-
-    def continues(self, name: str, recorded: Any) -> bool:
-        """Whether the input `name`, which differs from the `recorded` one, only adds to it."""
+    def accepts_change(self, name: str, recorded: Any) -> bool:
+        """Whether the folder can be continued although this setting or input was `recorded`."""
         return False
 
     def made_nothing(self) -> bool:
-        """Whether the files of earlier attempts hold no work, so that any settings may follow."""
+        """Whether earlier attempts left no work to keep, so that new settings are allowed."""
         return False
 
     def prepare(self) -> None:  # noqa: B027
-        """Runs once for each submission, after the folder is claimed and before any worker."""
+        """Runs once for each submission, before any worker starts."""
 
     @abstractmethod
     def plan(self) -> list[str]:
-        """What will be done, with the counts it uses."""
+        """Sentences that say what will be done."""
 
     @abstractmethod
     def estimate(self) -> tuple[int, int]:
@@ -88,22 +84,22 @@ class Job(ABC):
 
     @abstractmethod
     def progress(self) -> tuple[int, int]:
-        """How much is done and how much there is, as the folder shows it."""
+        """How many units are done, and how many there are."""
 
     @abstractmethod
-    def finish(self) -> None:
-        """Runs once after the workers have succeeded, and writes the folder's last file."""
+    def finish(self, recipe: Recipe) -> None:
+        """Runs once after the workers have succeeded, and writes the manifest."""
 
     @abstractmethod
     def summary(self) -> list[str]:
-        """What the finished folder holds."""
+        """Sentences that say what the finished folder holds."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {item.name: getattr(self, item.name) for item in fields(self)}
 
 
 class ArrayJob(Job):
-    """Independent parts, each a file that one process writes atomically."""
+    """A job array over independent parts. Each is a file that one process writes atomically."""
 
     unit = "shards"
 
@@ -127,7 +123,7 @@ class ArrayJob(Job):
 
 
 class DistributedJob(Job):
-    """Workers that step together, and keep their own checkpoints."""
+    """Data-parallel workers in one allocation, which keep their own checkpoints."""
 
     unit = "images"
     uses_torch = True
@@ -146,7 +142,7 @@ class DistributedJob(Job):
 
 
 class SearchJob(DistributedJob):
-    """Trials, each trained by some of the workers while the others train theirs."""
+    """A hyperparameter search: the workers are divided among trials that run side by side."""
 
     unit = "trials"
 
@@ -156,7 +152,7 @@ class SearchJob(DistributedJob):
 
     @abstractmethod
     def next_trial(self, running: Collection[int]) -> int | None:
-        """An interrupted trial or a new one. None if there is none until a running one returns."""
+        """The number of an interrupted or a new trial. None if no trial can start now."""
 
     @abstractmethod
     def run_trial(

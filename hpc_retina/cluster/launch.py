@@ -12,32 +12,32 @@ from hpc_retina.cluster import versions
 from hpc_retina.cluster.array_jobs import run_array_locally
 from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.cancelling import stop
-from hpc_retina.cluster.context import JobContext
+from hpc_retina.cluster.context import JobContext, plugin_files
 from hpc_retina.cluster.distributed_jobs import run_distributed_locally
 from hpc_retina.cluster.failures import why_unfinished
 from hpc_retina.cluster.jobs import ArrayJob, DistributedJob, Job, SearchJob
 from hpc_retina.cluster.processes import local_resources
-from hpc_retina.cluster.recipes import UNSETTLED, check_repeat, pin
+from hpc_retina.cluster.recipes import check_repeat, make_recipe, pin
 from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.cluster.slurm.scheduler import SchedulerSilent
 from hpc_retina.config.profiles import Profile, load_profile
 from hpc_retina.console import format_bytes, progress, say
 from hpc_retina.errors import UserError
+from hpc_retina.registry import load_plugins
+from hpc_retina.store.defaults import Defaults
 
 _FIRST_QUERY_S, _LONGEST_QUERY_S = 5.0, 60.0
 
 
 def launch(job: Job) -> Path:
     """Make `job`'s folder, or with Slurm see that a job is making it. Returns `--out`."""
-    options = job.options
+    defaults = Defaults(job.out)
+    job.options = options = defaults.flags(job.command, job.options)
+    job.defaults |= defaults.used
+    load_plugins(plugin_files(job))
     profile = load_profile(options)
-    recipe: dict[str, Any] = {"command": job.command, "settings": job.settings()}
     awaited = _awaited(job, can_wait=profile is not None)
-    if not awaited:
-        job.settle()
-        recipe = job.recipe()
-    elif job.unsettled():
-        recipe[UNSETTLED] = True
+    recipe = make_recipe(job, inputs_exist=not awaited)
     while True:
         earlier = Attempt.newest(job.out)
         check_repeat(job, recipe)
@@ -62,7 +62,7 @@ def _awaited(job: Job, can_wait: bool) -> dict[Path, Attempt]:
     for folder in job.upstream():
         attempt = Attempt.newest(folder)
         if attempt and attempt.alive():
-            if not (can_wait and attempt.job_ids) or job.recorded_recipe():
+            if not (can_wait and attempt.job_ids) or job.read_manifest():
                 raise UserError(
                     f"The input {folder} is still being made, by {attempt.holder}.\n"
                     "Repeat this command when that has ended."
@@ -120,8 +120,7 @@ def _start(
     context = JobContext(attempt, workers, scratch=profile.scratch if profile else "")
     with context.ending_on_error():
         pin(job, recipe)
-        if not job.unsettled():
-            job.prepare()
+        job.prepare()
         if isinstance(job, ArrayJob) and not awaited:
             context = _over_the_rest(context, job)
         context.issue(job)

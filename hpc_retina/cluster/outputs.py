@@ -1,24 +1,33 @@
-"""What the sweeps that turn sets into a table and a report have in common."""
+"""Array jobs by what they write: a set of shards, or a table with a report."""
 
+import json
+import math
 import shutil
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from hpc_retina.cluster.jobs import ArrayJob
-from hpc_retina.store.atomic import write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
-from hpc_retina.store.manifests import lost_shards
-from hpc_retina.store.sets import MANIFEST, ShardedSet, read_manifest, summarise_set
+from hpc_retina.cluster.jobs import ArrayJob, Recipe
+from hpc_retina.store.atomic import atomic_write
+from hpc_retina.store.formats import migrate, with_format, write_versioned
+from hpc_retina.store.manifests import SET, lost_shards
+from hpc_retina.store.sets import ShardedSet, summarise_set
 from hpc_retina.store.shards import shard_paths
+
+REPORT, METRICS, TABLE = "report.html", "metrics.json", "images.csv"
+_REPORT_BYTES = 3 * 10**6
+_ROW_BYTES = 600  # for a while, a row is both in a part and in the table
 
 
 class SetJob(ArrayJob):
-    """Each part is one shard of the set at `out`."""
+    """Writes a set. Each part is one of its shards."""
+
+    manifest = SET
 
     @abstractmethod
     def shard_count(self) -> int: ...
@@ -26,40 +35,33 @@ class SetJob(ArrayJob):
     def parts(self) -> Sequence[Path]:
         return shard_paths(self.out, self.shard_count())
 
-    def recorded_recipe(self) -> dict[str, Any] | None:
-        return read_manifest(self.out)["recipe"] if (self.out / MANIFEST).exists() else None
-
     def finished(self) -> bool:
-        return (self.out / MANIFEST).exists() and not lost_shards(self.out, read_manifest(self.out))
+        manifest = self.read_manifest()
+        return bool(manifest) and not lost_shards(self.out, manifest)
 
     def prepare(self) -> None:
-        """A whole set stays one while files are appended, for the jobs that are reading it."""
-        manifest = self.out / MANIFEST
-        if manifest.exists() and (lost := lost_shards(self.out, read_manifest(self.out))):
+        """A whole set keeps its manifest while files are appended, since jobs may be reading it."""
+        if (manifest := self.read_manifest()) and (lost := lost_shards(self.out, manifest)):
             for shard in lost:
                 shard.unlink(missing_ok=True)
-            manifest.unlink()
+            (self.out / SET).unlink()
 
     def summary(self) -> list[str]:
         return summarise_set(self.out)
 
 
-REPORT, METRICS, TABLE = "report.html", "metrics.json", "images.csv"
-_REPORT_BYTES, _ROW_BYTES = 3 * 10**6, 600  # a row is in a part and in the table for a while
-
-
 class TableJob(ArrayJob):
-    """Each part holds the rows for one shard of one of `sources`."""
+    """Writes a table and a report. Each part holds the rows for one shard of one of `sources`."""
 
-    manifest: ClassVar[str] = METRICS
-    """The file that is written last."""
+    manifest = METRICS
     uses_torch = True
 
     @abstractmethod
     def sources(self) -> Sequence[ShardedSet]: ...
 
     @abstractmethod
-    def measure(self, source: int, shard: int) -> pd.DataFrame: ...
+    def measure(self, source: int, shard: int) -> pd.DataFrame:
+        """The rows for one shard. A column holds what JSON can hold, or else numpy arrays."""
 
     @abstractmethod
     def conclude(self) -> dict[str, Any]:
@@ -70,7 +72,7 @@ class TableJob(ArrayJob):
         return [(n, shard) for n, one in enumerate(self.sources()) for shard in one.shard_counts]
 
     def parts(self) -> Sequence[Path]:
-        return [self.out / "parts" / f"{source}-{shard:05}.json" for source, shard in self._shards]
+        return [self.out / "parts" / f"{source}-{shard:05}.npz" for source, shard in self._shards]
 
     def plan(self) -> list[str]:
         return [source.describe() for source in self.sources()]
@@ -80,33 +82,51 @@ class TableJob(ArrayJob):
         return _REPORT_BYTES + rows * _ROW_BYTES, len(self._shards) + 8
 
     def make(self, index: int, path: Path) -> None:
-        rows = self.measure(*self._shards[index])
-        cells = rows.astype(object).where(rows.notna(), None)
-        write_json(path, {"format": FORMAT, "columns": cells.to_dict("list")}, indent=None)
+        _write_part(path, self.measure(*self._shards[index]))
 
     def measured(self) -> Iterator[pd.DataFrame]:
         """The parts that have rows, one at a time."""
-        for part in self.parts():
-            if len(rows := pd.DataFrame(read_versioned(part)["columns"])):
-                yield rows
+        return (rows for rows in map(_read_part, self.parts()) if len(rows))
 
-    def finish(self) -> None:
+    def finish(self, recipe: Recipe) -> None:
         facts = self.conclude()
         files = sorted(file.name for file in self.out.glob("[!.]*.*") if file.name != self.manifest)
-        manifest = {"format": FORMAT, **facts, "files": files, "recipe": self.recipe()}
-        write_json(self.out / self.manifest, manifest)
+        manifest = {**facts, "files": files, "recipe": recipe}
+        write_versioned(self.out / self.manifest, "result", manifest)
         shutil.rmtree(self.out / "parts")
 
-    def _recorded(self) -> dict[str, Any]:
-        path = self.out / self.manifest
-        return read_versioned(path) if path.exists() else {}
-
-    def recorded_recipe(self) -> dict[str, Any] | None:
-        return self._recorded().get("recipe")
-
     def finished(self) -> bool:
-        manifest = self._recorded()
+        manifest = self.read_manifest()
         return bool(manifest) and all((self.out / name).exists() for name in manifest["files"])
 
     def summary(self) -> list[str]:
-        return [*self._recorded()["summary"], f"Report: {self.out / REPORT}"]
+        return [*self.read_manifest()["summary"], f"Report: {self.out / REPORT}"]
+
+
+def _write_part(path: Path, rows: pd.DataFrame) -> None:
+    """A column of arrays is stored as one flat array, and its cells as their shapes."""
+    columns: dict[Any, list[Any]] = rows.astype(object).where(rows.notna(), None).to_dict("list")
+    flat = {}
+    for name, cells in columns.items():
+        if arrays := [cell for cell in cells if isinstance(cell, np.ndarray)]:
+            flat[name] = np.concatenate([array.ravel() for array in arrays])
+            columns[name] = [None if cell is None else cell.shape for cell in cells]
+    header = with_format("part", {"columns": columns, "arrays": list(flat)})
+    text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, *flat.values(), header=text)
+
+
+def _read_part(path: Path) -> pd.DataFrame:
+    with np.load(path) as stored:
+        header = migrate(path, "part", json.loads(stored["header"].tobytes()))
+        columns = header["columns"]
+        for number, name in enumerate(header["arrays"]):
+            flat, start = stored[f"arr_{number}"], 0
+            cells = np.full(len(columns[name]), None)
+            for row, shape in enumerate(columns[name]):
+                if shape is not None:
+                    cells[row] = flat[start : start + math.prod(shape)].reshape(shape)
+                    start += cells[row].size
+            columns[name] = cells
+    return pd.DataFrame(columns)

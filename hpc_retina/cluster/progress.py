@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hpc_retina.cluster.attempts import JOB
 from hpc_retina.console import Meter
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.formats import read_versioned, write_versioned
+from hpc_retina.store.manifests import JOB
 
 KEPT = "kept"
 """Stands for the parts of a sweep that earlier attempts made."""
@@ -32,7 +31,7 @@ class Progress:
     starts: int = 0
 
     def write(self, out: Path, task: str) -> None:
-        write_json(_folder(out) / f"{task}.json", {"format": FORMAT, **asdict(self)})
+        write_versioned(_folder(out) / f"{task}.json", "progress", asdict(self))
 
 
 def _folder(out: Path) -> Path:
@@ -47,7 +46,7 @@ def read_progress(out: Path, task: str = "[!.]*") -> list[Progress]:
     reports = []
     for file in _folder(out).glob(f"{task}.json"):
         with suppress(FileNotFoundError):  # a new attempt has just begun
-            reports.append(Progress(**read_versioned(file)))
+            reports.append(Progress(**read_versioned(file, "progress")))
     return reports
 
 

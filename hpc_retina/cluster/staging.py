@@ -31,7 +31,11 @@ def staged(
     inputs: Sequence[Path], scratch: str, should_stop: Callable[[], bool]
 ) -> Iterator[Path | None]:
     """Yield an owner-only folder of copies, or None if the shared disk has to do."""
-    sets = {path: read_versioned(path / SET)["shards"] for path in inputs if (path / SET).exists()}
+    sets = {
+        path: read_versioned(path / SET, "set")["shards"]
+        for path in inputs
+        if (path / SET).exists()
+    }
     if not (scratch and sets):
         yield None
         return

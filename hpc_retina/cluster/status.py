@@ -6,14 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from hpc_retina.cluster.attempts import JOB, RECIPE, Attempt
+from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.failures import CANCELLED, why_unfinished
 from hpc_retina.cluster.progress import read_progress
 from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.cluster.slurm.scheduler import SchedulerSilent, SlurmJob
 from hpc_retina.errors import UserError
-from hpc_retina.store.formats import read_versioned
-from hpc_retina.store.manifests import MANIFESTS, SET, lost_shards
+from hpc_retina.store.manifests import (
+    JOB,
+    SET,
+    find_manifest,
+    lost_shards,
+    read_recipe,
+)
 
 TrainState = Literal[
     "finished", "running", "queued", "failed", "cancelled", "unfinished", "unknown"
@@ -53,23 +58,13 @@ def made_folders(roots: Iterable[Path]) -> list[Path]:
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / JOB / "claims").is_dir() or _manifest(folder):
+    if (folder / JOB / "claims").is_dir() or find_manifest(folder):
         yield folder
     elif depth and os.access(folder, os.R_OK | os.X_OK) and not (folder / "pyvenv.cfg").exists():
         with os.scandir(folder) as entries:
             names = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
         for name in sorted(names):
             yield from _walk(folder / name, depth - 1)
-
-
-def _manifest(folder: Path) -> tuple[str, dict] | None:
-    for name in MANIFESTS:
-        try:
-            if "recipe" in (content := read_versioned(folder / name)):
-                return name, content
-        except (OSError, UserError):  # absent, or some other program's
-            continue
-    return None
 
 
 class _Queue:
@@ -103,11 +98,9 @@ def job_statuses(folders: Sequence[Path]) -> list[JobStatus]:
 
 
 def _status(folder: Path, attempt: Attempt | None, queue: _Queue) -> JobStatus:
-    status, manifest = JobStatus(folder), _manifest(folder)
-    if (pinned := folder / JOB / RECIPE).exists():
-        status.command = read_versioned(pinned)["command"]
-    elif manifest:
-        status.command = manifest[1]["recipe"]["command"]
+    status, manifest = JobStatus(folder), find_manifest(folder)
+    if recipe := read_recipe(folder):
+        status.command = recipe["command"]
     if attempt:
         status.job_ids = attempt.job_ids
         status.restarts = int(attempt.path.stem)

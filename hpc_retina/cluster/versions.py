@@ -10,8 +10,7 @@ from pathlib import Path
 from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.formats import read_versioned, write_versioned
 
 _PACKAGES = ("hpc-retina", "torch", "numpy", "scipy", "pillow", "h5py", "isal", "ray")
 SOURCE = "hpc-retina's source"
@@ -43,8 +42,8 @@ def require_unchanged(attempt: Attempt) -> None:
     """Record the versions at an attempt's first start, and insist on them at any other."""
     if not _file(attempt).exists():
         with suppress(FileExistsError):
-            write_json(_file(attempt), {"format": FORMAT, **installed()}, exclusive=True)
-    if changes := differences(read_versioned(_file(attempt)), installed()):
+            write_versioned(_file(attempt), "versions", installed(), exclusive=True)
+    if changes := differences(read_versioned(_file(attempt), "versions"), installed()):
         raise UserError(
             f"The code changed while {attempt.out} was being made: {changes}.\n"
             "Finished work is kept. Repeat the command to continue, with this code or the old."
@@ -52,6 +51,8 @@ def require_unchanged(attempt: Attempt) -> None:
 
 
 def mention_changes(earlier: Attempt | None) -> None:
-    recorded = read_versioned(_file(earlier)) if earlier and _file(earlier).exists() else {}
+    recorded = (
+        read_versioned(_file(earlier), "versions") if earlier and _file(earlier).exists() else {}
+    )
     if changes := differences(recorded, installed()):
         say(f"Continuing with other code than the last attempt had: {changes}.")

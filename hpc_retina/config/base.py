@@ -3,12 +3,13 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from hpc_retina.errors import UserError, suggest
+from hpc_retina.errors import UserError, suggest, suggest_setting
 
 
 def _as_list(value: Any) -> Any:
@@ -30,7 +31,25 @@ class Positional:
     """Marks a setting that the command line takes without a flag."""
 
 
+class Input:
+    """Marks the path of something that another command makes. A Slurm job waits for it, and the
+    recipe identifies it by its content and not by its path."""
+
+
+@dataclass(frozen=True)
+class Added:
+    """Marks a setting that came after the first release, with its value in older folders."""
+
+    before: Any
+    """The value, as JSON holds it, that behaves as the code did before the setting existed."""
+
+
 class Settings(BaseModel):
+    """Typed settings. Each field is a flag and a TOML key, and its docstring is its help."""
+
+    example: ClassVar[str] = ""
+    """The arguments of the example that opens a command's --help."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -44,7 +63,22 @@ class Settings(BaseModel):
         """A setting's help. One that is declared again, for a new default, keeps its parent's."""
         owners = (owner for owner in cls.__mro__ if issubclass(owner, Settings))
         fields = (owner.model_fields[name] for owner in owners if name in owner.model_fields)
-        return next(field.description for field in fields if field.description)
+        return next((field.description for field in fields if field.description), "")
+
+    @classmethod
+    def marked(cls, marker: type) -> list[str]:
+        """The names of the settings that are annotated with the class `marker`."""
+        return [name for name, field in cls.model_fields.items() if marker in field.metadata]
+
+    @classmethod
+    def values_before_added(cls) -> dict[str, Any]:
+        """For each `Added` setting, its value in the folders that do not record it."""
+        return {
+            name: marker.before
+            for name, field in cls.model_fields.items()
+            for marker in field.metadata
+            if isinstance(marker, Added)
+        }
 
     @classmethod
     def check(cls, values: Mapping[str, Any], origin: str | Path | None = None) -> Self:
@@ -63,7 +97,7 @@ class Settings(BaseModel):
         keys = [key for key in fault["loc"] if isinstance(key, str)]
         name = f"{origin}: {'.'.join(keys)}" if origin else flag(keys[0])
         if fault["type"] == "extra_forbidden":
-            hint = suggest(keys[0], cls.model_fields) if len(keys) == 1 else ""
+            hint = suggest_setting(keys[0], cls.model_fields) if len(keys) == 1 else ""
             return f"{name} is not a setting. {hint}".rstrip()
         if fault["type"] == "missing":
             return f"{name} is required."
@@ -104,6 +138,11 @@ def plain_keys(typed: Mapping[str, Any], path: Path) -> dict[str, Any]:
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folders inside the package; a checkout keeps them beside it.
 _ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+
+
+def is_shipped(path: Path) -> bool:
+    """Whether a path that `find_toml` gave is one of the package's own files."""
+    return path.parent.parent == _ROOT
 
 
 def find_toml(folder: str, name_or_path: str | Path) -> Path:

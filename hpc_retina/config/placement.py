@@ -1,10 +1,11 @@
 """The settings that commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
-from hpc_retina.config.base import Location, Settings
+from hpc_retina.config.base import Input, Location, OneOrMany, Settings
 
 
 def _parse_where(value: Any) -> Any:
@@ -72,9 +73,23 @@ class Command(Placement):
     out: Location
     """The folder to write. Repeating the command finishes or repairs it."""
 
-    def recorded(self, *inputs: str) -> dict[str, Any]:
-        """The settings that shape the result. `inputs` name the fields that only locate data."""
-        return self.model_dump(mode="json", exclude={*Command.model_fields, *inputs})
+    def input_paths(self) -> list[Path]:
+        """The paths that were given for the settings marked `Input`."""
+        values = [getattr(self, name) for name in self.marked(Input)]
+        paths = [path for v in values for path in (v if isinstance(v, list) else [v])]
+        return [path for path in paths if isinstance(path, Path)]
+
+    def recorded(self, *excluded: str) -> dict[str, Any]:
+        """The settings that shape the result: not its placement, and not the paths of inputs."""
+        unrecorded = {*Command.model_fields, *PluginSettings.model_fields, *self.marked(Input)}
+        return self.model_dump(mode="json", exclude={*unrecorded, *excluded})
+
+
+class PluginSettings(Settings):
+    """For the commands that train or load a model."""
+
+    plugin: Annotated[list[Location], OneOrMany] = []  # noqa: RUF012
+    """A Python file that declares a method of your own. Repeat the flag for several files."""
 
 
 class SetCommand(Command):

@@ -1,8 +1,10 @@
+"""The settings of `ingest` and `export`."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from hpc_retina.config.base import Location, OneOrMany, Positional, flag
+from hpc_retina.config.base import Input, Location, OneOrMany, Positional, flag
 from hpc_retina.config.placement import Command, SetCommand
 from hpc_retina.ingest.oct.config import ScanFacts
 from hpc_retina.ingest.recipes import ColumnNames, NamePattern
@@ -10,6 +12,8 @@ from hpc_retina.ingest.recipes import ColumnNames, NamePattern
 
 class IngestSettings(ScanFacts, Command):
     """Make a set of fundus photographs or OCT scans, with their labels and a split by patient."""
+
+    example = "photos --labels grades.csv --size 256 --out sets/clinic"
 
     sources: Annotated[list[Location], OneOrMany, Positional, Field(min_length=1)]
     """Folders, zip or tar archives, split archives (train.zip.001) or single files."""
@@ -45,7 +49,9 @@ class IngestSettings(ScanFacts, Command):
 class ExportSettings(SetCommand):
     """Write a set as PNG and CSV files, into a folder or one zip."""
 
-    set: Annotated[Location, Positional]
+    example = "sets/synthetic --out synthetic.zip"
+
+    set: Annotated[Location, Positional, Input]
     """The set to export."""
     out: Location
     """The folder to write, or a file name ending in .zip."""

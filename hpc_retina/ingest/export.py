@@ -16,13 +16,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from hpc_retina.cluster.jobs import ArrayJob
+from hpc_retina.cluster.jobs import ArrayJob, Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.config import ExportSettings
-from hpc_retina.store.atomic import atomic_write, read_json, write_json
+from hpc_retina.store.atomic import atomic_write, read_json
 from hpc_retina.store.bscans import layer_mask
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.formats import migrate, with_format, write_versioned
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.tables import csv_text, write_csv
 from hpc_retina.store.volumes import Volume, VolumeSet, open_any
@@ -57,6 +57,7 @@ class ExportJob(ArrayJob):
     options: ExportSettings
 
     command = "export"
+    manifest = MANIFEST
 
     @property
     def zipped(self) -> bool:
@@ -71,32 +72,22 @@ class ExportJob(ArrayJob):
     def source(self) -> ImageSet | VolumeSet:
         return open_any(self.options.set, self.options.where)
 
-    def upstream(self) -> Sequence[Path]:
-        return [self.options.set]
-
-    def settings(self) -> dict[str, Any]:
-        return self.options.recorded("set")
-
     def inputs(self) -> dict[str, Any]:
         return {"set": self.source.identity}
 
-    def _manifest(self) -> dict[str, Any] | None:
+    def read_manifest(self) -> dict[str, Any]:
         target = self.options.out
         if not (target if self.zipped else target / MANIFEST).exists():
-            return None
+            return {}
         try:
             path = zipfile.Path(target, MANIFEST) if self.zipped else None
             manifest = json.loads(path.read_bytes()) if path else read_json(target / MANIFEST)
         except (zipfile.BadZipFile, KeyError, FileNotFoundError, IsADirectoryError):
             raise UserError(f"{target} exists and is not an export. Choose a new --out.") from None
-        check_format(target, manifest.get("format"))
-        return dict(manifest)
-
-    def recorded_recipe(self) -> dict[str, Any] | None:
-        return (self._manifest() or {}).get("recipe")
+        return migrate(target, "export", manifest)
 
     def finished(self) -> bool:
-        return self._manifest() is not None
+        return bool(self.read_manifest())
 
     def plan(self) -> list[str]:
         return [self.source.describe()]
@@ -145,15 +136,14 @@ class ExportJob(ArrayJob):
             files = {**folders, "boundaries_file": lines}
         return pd.concat([pd.DataFrame(files), table], axis=1)
 
-    def finish(self) -> None:
+    def finish(self, recipe: Recipe) -> None:
         listing = f"{self.source.noun}.csv"
         write_csv(self.out / listing, map(self._listing, self.source.shard_counts))
         manifest = {
-            "format": FORMAT,
             "kind": "export",
             "count": sum(self.source.shard_counts.values()),
             "of": self.source.noun,
-            "recipe": self.recipe(),
+            "recipe": recipe,
         }
         if self.zipped:
             with atomic_write(self.options.out) as scratch, zipfile.ZipFile(scratch, "w") as whole:
@@ -162,14 +152,14 @@ class ExportJob(ArrayJob):
                         for member in part.infolist():
                             whole.writestr(member.filename, part.read(member))
                 whole.write(self.out / listing, listing)
-                whole.writestr(MANIFEST, json.dumps(manifest, indent=1))
+                whole.writestr(MANIFEST, json.dumps(with_format("export", manifest), indent=1))
             (self.out / listing).unlink()
         else:
-            write_json(self.out / MANIFEST, manifest)
+            write_versioned(self.out / MANIFEST, "export", manifest)
         shutil.rmtree(self.out / "parts")
 
     def summary(self) -> list[str]:
-        manifest = self._manifest()
+        manifest = self.read_manifest()
         assert manifest
         noun = manifest["of"]
         what = "PNG files" if noun == "images" else noun

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable, archive_stem
@@ -49,7 +50,7 @@ class Ingestion(SetJob):
         """Check the stored rows, and return sentences for the summary."""
 
     @abstractmethod
-    def _finish_set(self, notes: Sequence[str]) -> None: ...
+    def _finish_set(self, recipe: Recipe, notes: Sequence[str]) -> None: ...
 
     @cached_property
     def items(self) -> list[Item]:
@@ -97,18 +98,20 @@ class Ingestion(SetJob):
     def inputs(self) -> dict[str, Any]:
         return self._identity
 
-    def continues(self, name: str, recorded: Any) -> bool:
+    def accepts_change(self, name: str, recorded: Any) -> bool:
         """The layout has compared every earlier file, if the folder has a ledger of them."""
+        if name in self.settings():
+            return False
         other_key = name == _KEY and recorded and self._key
         return self.layout.kept_shards > 0 and not other_key
 
     def made_nothing(self) -> bool:
         return not (
-            Ledger.read(self.out) or self.recorded_recipe() or any(self.out.glob("shards/*.h5"))
+            Ledger.read(self.out) or self.read_manifest() or any(self.out.glob("shards/*.h5"))
         )
 
     def finished(self) -> bool:
-        same = super().finished() and (self.recorded_recipe() or {})["inputs"] == self.inputs()
+        same = super().finished() and self.read_manifest()["recipe"]["inputs"] == self.inputs()
         return same and set(self.out.glob("shards/*.h5")) <= set(self.parts())
 
     def prepare(self) -> None:
@@ -148,7 +151,7 @@ class Ingestion(SetJob):
             "source": item.entry.name,
         }
 
-    def finish(self) -> None:
+    def finish(self, recipe: Recipe) -> None:
         tables, people = [], {}
         for shard in self.parts():
             with open_shard(shard) as file:
@@ -164,7 +167,7 @@ class Ingestion(SetJob):
             for batch in self.layout.ledger.batches:
                 batch.finished = True
             self.layout.ledger.write(self.out)
-        self._finish_set(notes)
+        self._finish_set(recipe, notes)
 
     def _check_every_source_is_used(self, stored: set[str]) -> None:
         # A file that is given by name is skipped like any other.

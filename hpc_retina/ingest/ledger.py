@@ -16,8 +16,7 @@ from hpc_retina.ingest.catalogue import Catalogue, Item, name_items
 from hpc_retina.ingest.label_values import Value
 from hpc_retina.ingest.labels import STANDARD_COLUMNS
 from hpc_retina.ingest.sources import fold
-from hpc_retina.store.atomic import write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.tables import UNKNOWN
 
 LEDGER = "files.json"
@@ -50,14 +49,14 @@ class Ledger:
         """None if the folder has none, or nothing that was made from it."""
         if not (folder / LEDGER).is_file():
             return None
-        stored = read_versioned(folder / LEDGER)
+        stored = read_versioned(folder / LEDGER, "ledger")
         batches = [Batch(**batch) for batch in stored["batches"]]
         ledger = cls(stored["modality"], batches, stored["left_out"])
         return ledger if ledger.batches[0].finished or any(folder.glob("shards/*.h5")) else None
 
     def write(self, folder: Path) -> None:
         content = vars(self) | {"batches": [vars(batch) for batch in self.batches]}
-        write_json(folder / LEDGER, {"format": FORMAT, **content}, indent=None)
+        write_versioned(folder / LEDGER, "ledger", content, indent=None)
 
     def columns(self) -> dict[str, bool]:
         """For each further column that the set has met, whether it has it."""

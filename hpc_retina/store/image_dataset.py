@@ -13,6 +13,8 @@ from hpc_retina.store.tables import UNKNOWN
 
 @dataclass(frozen=True)
 class ImageDataset:
+    """The photographs that a method trains on, read by row number."""
+
     sets: Sequence[ImageSet]
     size: int
     table: pd.DataFrame
@@ -62,6 +64,42 @@ class ImageDataset:
     def masks(self, rows: Iterable[int]) -> np.ndarray:
         """Fields of view, bool (N, 1, size, size)."""
         return self._stack(ImageSet.mask, rows)[:, None]
+
+    def annotations(self, name: str, rows: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The masks `name` as bool (N, 1, size, size), and as bool (N,) which images have one."""
+
+        def read(images: ImageSet, position: int) -> np.ndarray:
+            if name in images.annotations:
+                return images.annotation(name, position)
+            return np.zeros((self.size, self.size), bool)
+
+        rows = list(rows)
+        present = np.asarray(self.table.get(f"has_{name}", np.zeros(len(self))), bool)
+        return self._stack(read, rows)[:, None], present[rows]
+
+    def patch(
+        self, row: int, top: int, left: int, side: int, names: Sequence[str] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A square of one image, uint8 (side, side, 3), and of its masks, bool (1 + K, side, side).
+
+        The first mask is the field of view, and the others are the K annotations `names`. Where the
+        set has the dataset's size, only the square is read.
+        """
+        index, position = self.places[row].tolist()
+        images, window = self.sets[index], (slice(top, top + side), slice(left, left + side))
+
+        def read(dataset: str) -> np.ndarray:
+            if images.size == self.size:
+                return images.window(dataset, position, *window)
+            whole = images.window(dataset, position, slice(None), slice(None))
+            return resize(whole if dataset == "images" else whole != 0, self.size)[window]
+
+        field = read("mask") != 0
+        drawn = [
+            read(f"annotations/{name}") != 0 if name in images.annotations else np.zeros_like(field)
+            for name in names
+        ]
+        return read("images"), np.stack([field, *drawn])
 
     def _stack(
         self, read: Callable[[ImageSet, int], np.ndarray], rows: Iterable[int]

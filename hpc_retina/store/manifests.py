@@ -5,11 +5,40 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hpc_retina.errors import DamagedFile
+from hpc_retina.errors import DamagedFile, UserError
 from hpc_retina.store.atomic import checksum
+from hpc_retina.store.formats import read_versioned
 
 SET, RUN, SEARCH = "set.json", "run.json", "search.json"
-MANIFESTS = (SET, RUN, SEARCH, "metrics.json", "grading.json", "export.json")
+MANIFESTS = {
+    SET: "set",
+    RUN: "run",
+    SEARCH: "search",
+    "metrics.json": "result",
+    "grading.json": "result",
+    "export.json": "export",
+}
+"""Each manifest's name, and its kind of file."""
+JOB, RECIPE = "job", "recipe.json"
+
+
+def find_manifest(folder: Path) -> tuple[str, dict[str, Any]] | None:
+    """The name and content of the manifest in `folder`, if a command has finished there."""
+    for name, kind in MANIFESTS.items():
+        try:
+            if "recipe" in (content := read_versioned(folder / name, kind)):
+                return name, content
+        except (OSError, UserError):  # absent, or some other program's
+            continue
+    return None
+
+
+def read_recipe(folder: Path) -> dict[str, Any] | None:
+    """How `folder` is being made or was made: its command, settings, defaults and inputs."""
+    if (pinned := folder / JOB / RECIPE).is_file():
+        return read_versioned(pinned, "recipe")
+    manifest = find_manifest(folder)
+    return manifest[1]["recipe"] if manifest else None
 
 
 def lost_shards(path: Path, manifest: Mapping[str, Any]) -> list[Path]:

@@ -2,15 +2,15 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import checksum, write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.atomic import checksum
+from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import RUN
 
 MANIFEST = RUN
@@ -32,22 +32,17 @@ class Seen:
     patients: list[str]
     fingerprints: list[str]
     others: bool
-    """Whether there may be more, behind a synthetic set whose run was not found."""
+    """Whether there may be more, behind a synthetic set or a parent run without its data."""
 
 
 class Run:
-    """A finished run, of one of `methods` if they are given."""
+    """A finished run: its manifest, and a model that matches the checksum there."""
 
-    def __init__(self, path: Path, methods: Collection[str] = ()) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = read_manifest(path)
         self.method: str = self.manifest["method"]
         self.identity: str = self.manifest["model_sha256"]
-        if methods and self.method not in methods:
-            raise UserError(
-                f"{path} holds a model from `train {self.method}`. "
-                f"This command needs one from `train {'` or `train '.join(methods)}`."
-            )
         if not model_intact(path):
             raise UserError(
                 f"{path / MODEL} is missing or is not the model that {MANIFEST} records.\n"
@@ -59,11 +54,13 @@ class Run:
         """None for a run that was shared without its patient data."""
         if not (self.path / SEEN).exists():
             return None
-        return Seen(**read_versioned(self.path / SEEN))
+        return Seen(**read_versioned(self.path / SEEN, "seen"))
 
     def seen_notes(self) -> list[str]:
         if self.seen:
-            behind = f"The patients behind {self.path}'s synthetic training images are not known"
+            behind = (
+                f"The patients behind {self.path}'s synthetic images or --init run are not known"
+            )
             return [f"{behind}, so only the test split is scored."] if self.seen.others else []
         return [
             f"{self.path} has no {SEEN}, so any image may be one that it trained on, and none "
@@ -79,7 +76,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} is not a finished run: it has no {MANIFEST}.\n"
             "Give the --out folder of a `train` command, and repeat that command if it stopped."
         )
-    return read_versioned(path / MANIFEST)
+    return read_versioned(path / MANIFEST, "run")
 
 
 def model_intact(path: Path) -> bool:
@@ -94,12 +91,12 @@ def write_seen(path: Path, parts: Sequence[Seen]) -> None:
         sorted({code for part in parts for code in part.fingerprints if code}),
         any(part.others for part in parts),
     )
-    write_json(path / SEEN, {"format": FORMAT, **asdict(whole)})
+    write_versioned(path / SEEN, "seen", asdict(whole))
 
 
 def finish_run(path: Path, facts: Mapping[str, Any]) -> None:
-    manifest = {"format": FORMAT, "kind": "run", "model_sha256": checksum(path / MODEL), **facts}
-    write_json(path / MANIFEST, manifest)
+    manifest = {"kind": "run", "model_sha256": checksum(path / MODEL), **facts}
+    write_versioned(path / MANIFEST, "run", manifest)
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import checksum, digest, write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.atomic import checksum, digest
+from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import SET, damaged, lost_shards, require_intact
 from hpc_retina.store.pictures import thumbnail, write_grid
 from hpc_retina.store.shards import open_shard, read_columns, read_skipped
@@ -166,6 +166,7 @@ class ImageSet(ShardedSet):
         super().__init__(path, where)
         self.size: int = self.manifest["size"]
         self.annotations: list[str] = self.manifest["annotations"]
+        self.predictions: list[str] = self.manifest["predictions"]
 
     def image(self, position: int) -> np.ndarray:
         """uint8 (H, W, 3)."""
@@ -179,13 +180,23 @@ class ImageSet(ShardedSet):
         """bool (H, W); it means nothing where the column `has_<name>` is false."""
         return self._read(f"annotations/{name}", position) != 0
 
+    def prediction(self, name: str, position: int) -> np.ndarray:
+        """A segmenter's probabilities as uint8 (H, W). From 128 on, a pixel is positive."""
+        return self._read(f"predictions/{name}", position)
+
     def _read(self, name: str, position: int) -> np.ndarray:
         with self._at(position) as (stacks, row):
             return stacks[name][row]
 
+    def window(self, name: str, position: int, rows: slice, columns: slice) -> np.ndarray:
+        """A part of one plane of the dataset `name`, such as `images` or `annotations/vessels`."""
+        with self._at(position) as (stacks, row):
+            return stacks[name][row, rows, columns]
+
     def _open(self, shard: int) -> dict[str, h5py.Dataset]:
         file = open_shard(self.shards[shard])
         names = ["images", "mask", *(f"annotations/{name}" for name in self.annotations)]
+        names += [f"predictions/{name}" for name in self.predictions]
         return {name: file[name] for name in names}
 
 
@@ -197,7 +208,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} is not a finished set: it has no {MANIFEST}.\nRepeat the command that was "
             "making it or, if it holds your files, make a set of them with `hpc-retina ingest`."
         )
-    return read_versioned(path / MANIFEST)
+    return read_versioned(path / MANIFEST, "set")
 
 
 def finish_set(
@@ -217,6 +228,7 @@ def finish_set(
     counts, facts = take_stock(path, shards, skipped, "image")
     with open_shard(shards[-1]) as file:
         size, annotations = file["images"].shape[1], list(file.get("annotations", ()))
+        facts["predictions"] = list(file.get("predictions", ()))
     _write_preview(path / "preview.png", shards, counts)
     facts |= {"size": size, "synthetic": synthetic, "annotations": annotations}
     write_manifest(path, "images", {**facts, "notes": list(notes)}, recipe, shards, counts)
@@ -264,8 +276,8 @@ def write_manifest(
         {"name": shard.name, "count": count, "bytes": shard.stat().st_size, "sha256": sha256}
         for shard, count, sha256 in zip(shards, counts, checksums, strict=True)
     ]
-    manifest = {"format": FORMAT, "kind": kind, **facts, "recipe": recipe, "shards": listed}
-    write_json(path / MANIFEST, manifest)
+    manifest = {"kind": kind, **facts, "recipe": recipe, "shards": listed}
+    write_versioned(path / MANIFEST, "set", manifest)
 
 
 def _write_preview(path: Path, shards: Sequence[Path], counts: Sequence[int]) -> None:

@@ -13,10 +13,10 @@ import pandas as pd
 from isal import isal_zlib
 
 from hpc_retina.store.atomic import atomic_write
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.formats import check_format, current_format
 from hpc_retina.store.manifests import damaged
 
-RESERVED = frozenset({"images", "mask", "annotations", "skipped", "image", "file"})
+RESERVED = frozenset({"images", "mask", "annotations", "predictions", "skipped", "image", "file"})
 """Names that a column cannot have."""
 
 
@@ -58,9 +58,17 @@ class _Stack:
 class ShardWriter:
     """Appends to a shard, holding no image in memory."""
 
-    def __init__(self, file: h5py.File, size: int, annotations: Sequence[str], gzip: bool) -> None:
-        self._annotations = annotations
+    def __init__(
+        self,
+        file: h5py.File,
+        size: int,
+        annotations: Sequence[str],
+        predictions: Sequence[str],
+        gzip: bool,
+    ) -> None:
+        self._annotations, self._predictions = annotations, predictions
         masks = ["mask", *(f"annotations/{name}" for name in annotations)]
+        masks += [f"predictions/{name}" for name in predictions]
         self._stacks = [
             _Stack(file, "images", (size, size, 3), gzip),
             *(_Stack(file, name, (size, size), gzip=True) for name in masks),
@@ -75,24 +83,28 @@ class ShardWriter:
         mask: np.ndarray,
         row: Mapping[str, Any],
         annotations: Mapping[str, np.ndarray] | None = None,
+        predictions: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """Add a uint8 (H, W, 3) image, its (H, W) field of view, its columns and its annotations.
 
         Every row of a set has the same columns, each always str, int, float or bool. For each of
         the shard's annotations, the column `has_<name>` records whether this image came with it.
+        `predictions` are uint8 probabilities, one for each that the shard was opened with.
         """
         marks = {f"has_{name}": name in (annotations or {}) for name in self._annotations}
-        self.add_packed(self.pack(image, mask, annotations), {**row, **marks})
+        self.add_packed(self.pack(image, mask, annotations, predictions), {**row, **marks})
 
     def pack(
         self,
         image: np.ndarray,
         mask: np.ndarray,
         annotations: Mapping[str, np.ndarray] | None = None,
+        predictions: Mapping[str, np.ndarray] | None = None,
     ) -> list[bytes]:
         """The costly half of `add`, which any thread may do."""
         drawn = [(annotations or {}).get(name, np.zeros_like(mask)) for name in self._annotations]
         planes = [image, *(plane != 0 for plane in (mask, *drawn))]
+        planes += [(predictions or {})[name] for name in self._predictions]
         return list(map(_Stack.pack, self._stacks, planes))
 
     def add_packed(self, chunks: Sequence[bytes], row: Mapping[str, Any]) -> None:
@@ -111,17 +123,22 @@ def new_shard(path: Path) -> Iterator[h5py.File]:
     # One process writes and nobody reads until the rename, so HDF5's lock, which some network
     # filesystems refuse, is not needed.
     with atomic_write(path) as scratch, h5py.File(scratch, "w", locking=False) as file:
-        file.attrs["format"] = FORMAT
+        file.attrs["format"] = current_format("shard")
         yield file
 
 
 @contextmanager
 def write_shard(
-    path: Path, size: int, *, annotations: Sequence[str] = (), gzip: bool = False
+    path: Path,
+    size: int,
+    *,
+    annotations: Sequence[str] = (),
+    predictions: Sequence[str] = (),
+    gzip: bool = False,
 ) -> Iterator[ShardWriter]:
     """Write a shard of `size` px images, whole or not at all."""
     with new_shard(path) as file:
-        writer = ShardWriter(file, size, annotations, gzip)
+        writer = ShardWriter(file, size, annotations, predictions, gzip)
         yield writer
         for name, values in writer.columns.items():
             if isinstance(values[0], str):
@@ -149,7 +166,7 @@ def open_shard(path: Path) -> h5py.File:
         file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)
     except OSError as error:
         raise damaged(path, error) from None
-    check_format(path, file.attrs.get("format"))
+    check_format(path, "shard", file.attrs.get("format"))
     return file
 
 

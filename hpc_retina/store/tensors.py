@@ -15,32 +15,35 @@ from torch import Tensor
 
 from hpc_retina.errors import DamagedFile
 from hpc_retina.store.atomic import atomic_write, digest
-from hpc_retina.store.formats import FORMAT, check_format
+from hpc_retina.store.formats import check_format, current_format, migrate
 
 # One key only: safetensors writes several in random order, which would change the file's checksum.
 _KEY = "hpc_retina"
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+def write_tensors(
+    path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+) -> None:
     copies = {
         name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
     }
-    stamped = {**header, "format": FORMAT, "sha256": _checksum(copies)}
+    stamped = {**header, "format": current_format(kind), "sha256": _checksum(copies)}
     with atomic_write(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(copies, {_KEY: json.dumps(stamped)}))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, ValueError) as error:
         raise DamagedFile(f"{path} is damaged ({error}).") from None
-    check_format(path, header.get("format"))
+    check_format(path, kind, header.get("format"))
     if header["sha256"] != _checksum(tensors):
         raise DamagedFile(f"{path} is damaged: its weights do not match their checksum.")
-    return tensors, header
+    content = migrate(path, kind, {**header, "tensors": tensors})
+    return content.pop("tensors"), content
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -60,9 +63,9 @@ def remembered(
     cache: Path, key: object, rows: Sequence[int], compute: Callable[[list[int]], np.ndarray]
 ) -> np.ndarray:
     """`compute(rows)`, (len(rows), F). `key` must hold all else that the vectors depend on."""
-    path = cache / f"{digest([FORMAT, key])}.safetensors"
+    path = cache / f"{digest([current_format('features'), key])}.safetensors"
     try:
-        saved = read_tensors(path)[0]
+        saved = read_tensors(path, "features")[0]
         known = dict(zip(saved["rows"].tolist(), saved["features"].numpy(), strict=True))
     except (FileNotFoundError, DamagedFile):
         known = {}
@@ -70,5 +73,7 @@ def remembered(
         known |= zip(missing, compute(missing), strict=True)
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)  # they describe patients
         vectors = torch.from_numpy(np.stack([*known.values()]))
-        write_tensors(path, {"rows": torch.tensor(list(known)), "features": vectors}, {})
+        write_tensors(
+            path, "features", {"rows": torch.tensor(list(known)), "features": vectors}, {}
+        )
     return np.stack([known[row] for row in rows])

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hpc_retina.store import runs
-from hpc_retina.store.atomic import write_json
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.formats import read_versioned, write_versioned
 
 TRIALS, TRIAL, RESULT = "trials", "trial.json", "result.json"
 TABLE, BEST = "trials.csv", "best.toml"
@@ -48,8 +47,8 @@ class Trial:
     @classmethod
     def read(cls, folder: Path) -> "Trial":
         ended = (folder / RESULT).exists()
-        result = Result(**read_versioned(folder / RESULT)) if ended else None
-        return cls(folder, **read_versioned(folder / TRIAL), result=result)
+        result = Result(**read_versioned(folder / RESULT, "trial result")) if ended else None
+        return cls(folder, **read_versioned(folder / TRIAL, "trial"), result=result)
 
     @property
     def number(self) -> int:
@@ -61,12 +60,12 @@ class Trial:
 
     def save(self) -> None:
         values = {k: v for k, v in asdict(self).items() if k not in ("folder", "result")}
-        write_json(self.folder / TRIAL, {"format": FORMAT, **values})
+        write_versioned(self.folder / TRIAL, "trial", values)
 
     def end(self, result: Result) -> None:
         """The first ending stands: when one worker fails, the others fail after it."""
         try:
-            write_json(self.folder / RESULT, {"format": FORMAT, **asdict(result)}, exclusive=True)
+            write_versioned(self.folder / RESULT, "trial result", asdict(result), exclusive=True)
             self.result = result
         except FileExistsError:
             self.result = Trial.read(self.folder).result

@@ -30,13 +30,13 @@ def saved_images(run: Path) -> int:
 
 def save(run: Path, state: TrainState) -> None:
     path = checkpoint_path(run, state.counters.images_seen)
-    write_tensors(path, state.tensors(), {"counters": asdict(state.counters)})
+    write_tensors(path, "checkpoint", state.tensors(), {"counters": asdict(state.counters)})
     for old in saved(run)[:-_KEEP]:
         old.unlink()
 
 
 def last_counters(run: Path) -> Counters:
-    return Counters(**read_tensors(saved(run)[-1])[1]["counters"])
+    return Counters(**read_tensors(saved(run)[-1], "checkpoint")[1]["counters"])
 
 
 def resume(run: Path, state: TrainState, distributed: DistributedContext) -> bool:
@@ -51,7 +51,7 @@ def resume(run: Path, state: TrainState, distributed: DistributedContext) -> boo
 
 
 def _restore(path: Path, state: TrainState) -> None:
-    tensors, header = read_tensors(path)
+    tensors, header = read_tensors(path, "checkpoint")
     state.restore(tensors, header["counters"])
 
 

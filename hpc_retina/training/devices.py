@@ -91,14 +91,21 @@ def _pool(process: int, threads: int, cores_each: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, initializer=lambda: torch.set_num_threads(cores_each))
 
 
+def freeze(network: nn.Module) -> None:
+    """Freeze a network for the whole run: it gets no gradients, and stays in eval mode."""
+    network.requires_grad_(False).eval()
+
+
 @contextmanager
 def frozen(network: nn.Module) -> Iterator[None]:
-    """For a pass that trains another network. Compiled, it would work out this one's gradients."""
+    """Compute no gradients for this network's weights, in a pass that trains another network."""
+    trainable = [weight for weight in network.parameters() if weight.requires_grad]
     network.requires_grad_(False)
     try:
         yield
     finally:
-        network.requires_grad_(True)
+        for weight in trainable:
+            weight.requires_grad_(True)
 
 
 def channels_last(network: nn.Module) -> None:

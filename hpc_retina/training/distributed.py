@@ -1,6 +1,6 @@
 """The workers of one run. They hold the same networks and take each step together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,3 +48,28 @@ class DistributedContext:
         message = torch.tensor(decision)
         dist.broadcast(message, src=0)
         return int(message)
+
+    def mean_losses(
+        self, steps: Sequence[Mapping[str, Tensor]], batch_size: int
+    ) -> dict[str, float]:
+        """Each loss's mean over those steps and workers that have it."""
+        names = self._all_names({name for losses in steps for name in losses})
+        sums = torch.zeros(len(names), device=self.device)
+        for index, name in enumerate(names):
+            if values := [losses[name].detach().float() for losses in steps if name in losses]:
+                sums[index] = torch.stack(values).sum()
+        counts = sums.new_tensor([sum(name in losses for losses in steps) for name in names])
+        self.all_reduce_mean([sums, counts], batch_size)
+        return dict(zip(names, (sums / counts).tolist(), strict=True))
+
+    def _all_names(self, names: set[str]) -> list[str]:
+        """The union of every worker's `names`. They travel as text, so nothing is unpickled."""
+        if self.world_size == 1:
+            return sorted(names)
+        text = "\n".join(names).encode()
+        longest = torch.tensor(len(text) + 1)
+        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        own = torch.tensor(list(text.ljust(int(longest), b"\n")), dtype=torch.uint8)
+        gathered = [torch.empty_like(own) for _ in range(self.world_size)]
+        dist.all_gather(gathered, own)
+        return sorted(set(torch.cat(gathered).numpy().tobytes().decode().splitlines()) - {""})

@@ -1,33 +1,35 @@
 """`train`: fit one method to one or more sets."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from hpc_retina.cluster.attempts import JOB, RECIPE, Attempt
-from hpc_retina.cluster.jobs import DistributedJob, Job
+from hpc_retina.cluster.attempts import Attempt
+from hpc_retina.cluster.jobs import DistributedJob, Job, Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.recipes import pinned_inputs
 from hpc_retina.cluster.staging import nearest
 from hpc_retina.config.base import flag
-from hpc_retina.errors import UserError, suggest
+from hpc_retina.config.method import MethodConfig, Pretrained
+from hpc_retina.config.placement import PluginSettings
+from hpc_retina.errors import UserError, suggest_setting
+from hpc_retina.registry import load_plugins, method_spec
 from hpc_retina.store import pretrained, runs
 from hpc_retina.store.atomic import checksum, write_text
-from hpc_retina.store.formats import read_versioned
+from hpc_retina.store.defaults import Defaults
+from hpc_retina.store.manifests import read_recipe
+from hpc_retina.store.sets import ShardedSet, unknown_patients_notes
 from hpc_retina.store.trials import BEST
-from hpc_retina.training import checkpoints
-from hpc_retina.training.config import MethodConfig, TrainSettings
-from hpc_retina.training.data import TrainingSets, choose_data, open_sets, seen_in
+from hpc_retina.training import checkpoints, finetuning
+from hpc_retina.training.config import TrainSettings
+from hpc_retina.training.data import TrainingData, seen_in
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import Observer, fit
-from hpc_retina.training.method import TrainingData
-from hpc_retina.training.models import METHODS
-from hpc_retina.training.presets import config_class, resolve_config
+from hpc_retina.training.method import Method
+from hpc_retina.training.presets import config_text, preset_values, resolve_config
 from hpc_retina.training.report import write_training_report
 from hpc_retina.training.state import TrainState
 
@@ -36,119 +38,151 @@ _GRID_BYTES_PER_PIXEL = 60  # some 40 pictures in a PNG file; the report holds u
 
 def train(method: str, **options: Any) -> Path:
     """Train `method` on the sets `data` into the run `out`. Keywords are the command's flags."""
-    settings = config_class(method).model_fields
+    load_plugins(PluginSettings.check({"plugin": options.get("plugin", [])}).plugin)
+    settings = method_spec(method).config.model_fields
     known = {*settings, *TrainSettings.model_fields}
-    for name in options.keys() - known:
-        raise UserError(f"{flag(name)} is not a setting of {method}. {suggest(name, known)}")
+    if unknown := sorted(options.keys() - known):
+        hint = suggest_setting(unknown[0], known)
+        raise UserError(f"{flag(unknown[0])} is not a setting of {method}. {hint}")
     flags = {name: options.pop(name) for name in options.keys() & settings.keys()}
     checked = TrainSettings.check(options)
-    pending = checked.config is not None and _being_written(checked.config)
-    config = resolve_config(method, checked.preset, None if pending else checked.config, flags)
-    weights = None if pending else config.pretrained()
-    backbone = pretrained.fetch(weights) if weights else None
-    return launch(TrainJob(checked, method, config, backbone, flags if pending else None))
+    defaults = Defaults(checked.out)
+    preset = preset_values(method, checked.preset or "default", defaults)
+    job = TrainJob(checked, method, preset, flags, defaults=defaults.used)
+    if not any(map(_being_made, job.config_sources())):
+        job.resolve_config(download=True)
+    return launch(job)
 
 
-def _being_written(config: Path) -> bool:
-    """A search that is being extended still holds the best.toml of its shorter self."""
-    maker = Attempt.newest(config.parent)
-    return bool(maker and not maker.ended) and (config.name == BEST or not config.exists())
+def _being_made(folder: Path) -> bool:
+    attempt = Attempt.newest(folder)
+    return bool(attempt and not attempt.ended)
 
 
 @dataclass
 class TrainJob(DistributedJob):
+    """Trains one model. Its settings may come from inputs: a search's best.toml, or --init."""
+
     options: TrainSettings
     method: str
-    config: MethodConfig
-    backbone: Path | None
-    flags: dict[str, Any] | None = None
-    """Kept only while `config` lacks the file that --config names."""
+    preset: Mapping[str, Any]
+    """The values of the preset."""
+    flags: Mapping[str, Any]
+    """The method's settings that were given as flags."""
+    resolved: MethodConfig | None = None
+    """All of the method's settings. None until the inputs that they come from exist."""
+    weights: Mapping[str, Path] = field(default_factory=dict)
+    """The folder of each set of pretrained weights, by the name of its setting."""
     search: Job | None = None
     """The search of which this is a trial."""
 
     command = "train"
+    manifest = runs.MANIFEST
+
+    def config_sources(self) -> list[Path]:
+        """The folders, made by other commands, from which settings are read."""
+        file, init = self.options.config, self.options.init
+        # A search that is being extended still holds the best.toml of its earlier trials.
+        from_search = file and (file.name == BEST or not file.exists())
+        return [*([file.parent] if file and from_search else []), *([init] if init else [])]
+
+    def resolve_config(self, download: bool) -> None:
+        """Read the settings, once. The job keeps them, also after a requeue."""
+        base = dict(self.preset)
+        if self.parent and not self.options.preset:
+            base |= finetuning.parent_settings(self.parent)
+        self.resolved = resolve_config(self.method, base, self.options.config, self.flags)
+        names = self.resolved.pretrained()
+        self.weights = {key: pretrained.fetch(names[key], download=download) for key in names}
 
     @cached_property
-    def sets(self) -> TrainingSets:
-        """Work that has begun keeps to its images, although `ingest` has appended more."""
-        sets = open_sets(self.config, list(map(nearest, self.options.data)), self.options.where)
+    def config(self) -> MethodConfig:
+        if not self.resolved:
+            self.resolve_config(download=False)  # the command that it waited for has fetched them
+        assert self.resolved
+        return self.resolved
+
+    @property
+    def method_class(self) -> type[Method[Any, Any]]:
+        return method_spec(self.method).method_class(self.config)
+
+    @cached_property
+    def parent(self) -> runs.Run | None:
+        return finetuning.open_parent(self.options.init, self.method) if self.options.init else None
+
+    @cached_property
+    def sets(self) -> Sequence[ShardedSet]:
+        """A run that has begun keeps to its images, although `ingest` has appended more."""
+        open_set = self.method_class.open_set
+        sets = [open_set(nearest(path), self.options.where) for path in self.options.data]
         owner = self.search or self
         if not (owner.finished() or owner.made_nothing()):
-            for one, identity in zip(sets, pinned_inputs(owner).get("data", ()), strict=False):
-                one.go_back_to(identity)
+            for images, identity in zip(sets, pinned_inputs(owner).get("data", ()), strict=False):
+                images.go_back_to(identity)
         return sets
 
     def check_sets(self) -> None:
-        """A worker opens them when it starts, which may be days after the job checked them."""
-        if [one.identity for one in self.sets] != pinned_inputs(self.search or self)["data"]:
+        """A worker opens the sets when it starts, which may be days after the job checked them."""
+        identities = [images.identity for images in self.sets]
+        if identities != pinned_inputs(self.search or self)["data"]:
             raise UserError(
                 f"{' or '.join(map(str, self.options.data))} changed while the job was running.\n"
                 "Put back what it held and repeat the command, or choose a new --out."
             )
 
     @cached_property
-    def chosen(self) -> tuple[TrainingData, list[str]]:
-        """The data, and sentences that give its counts."""
-        data, notes = choose_data(self.sets, self.config)
-        data = replace(data, pretrained=self.backbone)
+    def selection(self) -> tuple[TrainingData, list[str]]:
+        """The training data, and sentences that count it."""
+        data, notes = self.method_class.select_data(self.config, self.sets)
+        data = replace(data, pretrained=self.weights, parent=self.parent)
+        tables = [images.table for images in self.sets]
+        notes += unknown_patients_notes(table[table["split"] != "test"] for table in tables)
         notes += [
-            f"What was appended to {one.path} since training began is left out."
-            for one in self.sets
-            if len(one.shards) < len(one.manifest["shards"])
+            f"What was appended to {images.path} since training began is left out."
+            for images in self.sets
+            if len(images.shards) < len(images.manifest["shards"])
         ]
-        return data, notes + METHODS[self.method].check(self.config, data)
-
-    @property
-    def caption(self) -> str:
-        return METHODS[self.method].caption
+        if self.parent:
+            notes.append(f"Fine-tuning from the weights of {self.parent.path.name}.")
+        return data, notes + self.method_class.check(self.config, data)
 
     def upstream(self) -> Sequence[Path]:
-        file = self.options.config if self.unsettled() else None
-        return [*self.options.data, *([file.parent] if file else [])]
-
-    def unsettled(self) -> bool:
-        return self.flags is not None
-
-    def settle(self) -> None:
-        if self.flags is None:
-            return
-        options = self.options
-        self.config = resolve_config(self.method, options.preset, options.config, self.flags)
-        self.flags = None
-        if name := self.config.pretrained():  # `tune` has put it in the cache
-            self.backbone = pretrained.fetch(name, download=False)
+        awaited = [] if self.resolved else self.config_sources()
+        return list(dict.fromkeys([*super().upstream(), *awaited]))
 
     def settings(self) -> dict[str, Any]:
-        known = None if self.flags is None else set(self.flags)
-        config = self.config.model_dump(mode="json", include=known, exclude={"backbone"})
-        return {"method": self.method, "where": self.options.where, **config}
+        config, known = self.resolved, None
+        if not config:
+            config = method_spec(self.method).config.check({**self.preset, **self.flags})
+            known = set(self.flags)
+        values = config.model_dump(mode="json", include=known, exclude={*config.marked(Pretrained)})
+        return {"method": self.method, "where": self.options.where, **values}
 
     def inputs(self) -> dict[str, Any]:
         inputs: dict[str, Any] = {"data": [images.identity for images in self.sets]}
-        if self.backbone:
-            inputs["backbone"] = checksum(self.backbone / pretrained.WEIGHTS)
+        for name, folder in self.weights.items():
+            inputs[name] = checksum(folder / pretrained.WEIGHTS)
+        if self.parent:
+            inputs["init"] = finetuning.parent_identity(self.parent)
         return inputs
 
-    def recorded_recipe(self) -> dict[str, Any] | None:
-        finished_once = (self.out / runs.MANIFEST).exists()
-        return runs.read_manifest(self.out)["recipe"] if finished_once else None
+    def _finished_length(self) -> int:
+        """The --images with which the run was last finished, or 0."""
+        manifest = self.read_manifest()
+        return manifest["recipe"]["settings"]["images"] if manifest else 0
 
     def finished(self) -> bool:
-        recipe = self.recorded_recipe()
-        long_enough = recipe is not None and recipe["settings"]["images"] >= self.config.images
-        return long_enough and runs.model_intact(self.out)
+        return self._finished_length() >= self.config.images and runs.model_intact(self.out)
 
-    def may_differ(self) -> Collection[str]:
+    def accepts_change(self, name: str, recorded: Any) -> bool:
         """A run can be made longer, and one that is unfinished can be ended early."""
-        recipe = self.recorded_recipe()
-        return (
-            ["images"] if not recipe or recipe["settings"]["images"] <= self.config.images else []
-        )
+        if name == "images":
+            return self._finished_length() <= self.settings()["images"]
+        return bool(self.resolved and name in self.resolved.unused_settings())
 
     def made_nothing(self) -> bool:
-        return not (
-            self.saved_progress() or (self.out / runs.MODEL).exists() or self.recorded_recipe()
-        )
+        has_model = (self.out / runs.MODEL).exists()
+        return not (self.saved_progress() or has_model or self.read_manifest())
 
     def check_workers(self, workers: int) -> None:
         if (batch_size := self._batch_size()) and workers > batch_size:
@@ -158,34 +192,30 @@ class TrainJob(DistributedJob):
             )
 
     def _batch_size(self) -> int | None:
-        """While a search runs, the one that its best.toml will have, if that is known."""
-        if self.flags is None or "batch_size" in self.flags or not self.options.config:
-            return self.config.batch_size
-        pinned = self.options.config.parent / JOB / RECIPE
-        settings = read_versioned(pinned)["settings"] if pinned.exists() else {}
+        """While a search runs, the batch size that its best.toml will have, if that is known."""
+        if "batch_size" in (settings := self.settings()):
+            return settings["batch_size"]
+        search = read_recipe(self.options.config.parent) if self.options.config else None
+        settings = search["settings"] if search else {}
         varied = [settings.get("searched", ()), *settings.get("baselines", {}).values()]
-        return None if any("batch_size" in one for one in varied) else settings.get("batch_size")
+        return (
+            None if any("batch_size" in names for names in varied) else settings.get("batch_size")
+        )
 
     def prepare(self) -> None:
         if self.made_nothing():
             checkpoints.checkpoint_path(self.out, 0).unlink(missing_ok=True)
-        write_text(self.out / runs.CONFIG, self.config_text())
-
-    def config_text(self) -> str:
-        """Every setting, as a file for --config."""
-        settings = self.config.model_dump(mode="json", exclude_none=True)
-        return tomli_w.dumps({"method": self.method, **settings})
 
     def weight_bytes(self) -> tuple[int, int]:
-        """Of one checkpoint, with two optimiser slots for each weight, and of the model."""
-        state = TrainState(METHODS[self.method](self.config, self.chosen[0]))
+        """The sizes of a checkpoint, with two optimiser slots for each weight, and of the model."""
+        state = TrainState(self.method_class(self.config, self.selection[0]))
         learnt = sum(weight.nbytes for weight in state.method.parameters() if weight.requires_grad)
         checkpoint = sum(tensor.nbytes for tensor in state.networks.values()) + 2 * learnt
-        return checkpoint, sum(tensor.nbytes for tensor in state.kept.state_dict().values())
+        return checkpoint, sum(tensor.nbytes for tensor in state.best.state_dict().values())
 
     def estimate(self) -> tuple[int, int]:
         (checkpoint, model), grids = self.weight_bytes(), self.config.validations
-        grid = _GRID_BYTES_PER_PIXEL * min(self.chosen[0].size, 256) ** 2
+        grid = _GRID_BYTES_PER_PIXEL * min(self.selection[0].size, 256) ** 2
         return 2 * checkpoint + model + (grids + 7) * grid, grids + 15
 
     def plan(self) -> list[str]:
@@ -194,7 +224,10 @@ class TrainJob(DistributedJob):
                 f"{self.out} has a model but no checkpoint to continue from.\n"
                 "Restore its checkpoints folder, or train into a new --out."
             )
-        return [f"Training {self.method} for {self.config.images:,} images.", *self.chosen[1]]
+        if self.parent:  # refuse another architecture before the job is queued
+            method = self.method_class(self.config, self.selection[0])
+            finetuning.initialize_from_parent(method, self.parent)
+        return [f"Training {self.method} for {self.config.images:,} images.", *self.selection[1]]
 
     def progress(self) -> tuple[int, int]:
         return min(runs.images_seen(self.out), self.config.images), self.config.images
@@ -209,29 +242,30 @@ class TrainJob(DistributedJob):
         observe: Observer | None = None,
     ) -> bool:
         self.check_sets()
-        method, data = METHODS[self.method], self.chosen[0]
+        if distributed.is_main:
+            write_text(self.out / runs.CONFIG, config_text(self.method, self.config))
+        method, data = self.method_class, self.selection[0]
         return fit(
             self.out, method, self.config, data, distributed, should_stop, self.options, observe
         )
 
-    def finish(self) -> None:
-        (data, notes), counters = self.chosen, checkpoints.last_counters(self.out)
-        runs.write_seen(self.out, seen_in(self.sets, data))
-        method, validation = (
-            METHODS[self.method],
-            runs.validation_at(self.out, counters.kept_images),
-        )
+    def finish(self, recipe: Recipe) -> None:
+        (data, notes), counters = self.selection, checkpoints.last_counters(self.out)
+        inherited = [finetuning.inherited_patients(self.parent)] if self.parent else []
+        runs.write_seen(self.out, [*seen_in(self.sets, data), *inherited])
+        method = self.method_class
+        validation = runs.validation_at(self.out, counters.best_images)
         facts: Mapping[str, Any] = {
             "method": self.method,
             "size": data.size,
             "images_seen": counters.images_seen,
             "schedule_images": counters.schedule_images,
-            "model_images": counters.kept_images,
+            "model_images": counters.best_images,
             "validation": validation,
             "warnings": method.warnings(validation),
             "notes": notes + method.conclude(self.out, data),
             "versions": {name: version(name) for name in ("hpc-retina", "torch", "numpy")},
-            "recipe": self.recipe(),
+            "recipe": recipe,
         }
         write_training_report(self.out, facts, method.caption)
         runs.finish_run(self.out, facts)

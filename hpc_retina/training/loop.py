@@ -13,14 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpc_retina.config.method import MethodConfig
 from hpc_retina.console import say
 from hpc_retina.errors import TrainingFailed
 from hpc_retina.training import checkpoints
 from hpc_retina.training.compilation import choose_precision, verify_compile
-from hpc_retina.training.config import MethodConfig, RuntimeConfig
+from hpc_retina.training.config import RuntimeConfig
+from hpc_retina.training.data import TrainingData
 from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.finetuning import initialize_from_parent
 from hpc_retina.training.loader import batches
-from hpc_retina.training.method import Method, TrainingData
+from hpc_retina.training.method import Method
 from hpc_retina.training.metric_logger import MetricLogger
 from hpc_retina.training.models import save_model
 from hpc_retina.training.precision import FLOAT32, Precision
@@ -49,6 +52,9 @@ def fit(
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)
             method = method_class(config, data)
+        if data.parent:
+            initialize_from_parent(method, data.parent)
+        method.train()
         method.optimizers = method.to(distributed.device).make_optimizers()
         with closing(
             TrainingLoop(run, TrainState(method), distributed, runtime or RuntimeConfig(), observe)
@@ -96,7 +102,7 @@ class TrainingLoop:
         self.batch_statistics = [
             buffer
             for module in self.method.modules()
-            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
             for buffer in (module.running_mean, module.running_var)
             if buffer is not None
         ]
@@ -124,12 +130,19 @@ class TrainingLoop:
     def _rehearse(self, batch: Mapping[str, Tensor], precision: Precision) -> list[Tensor]:
         # Not number 0, which is one of a GAN's few steps with a penalty.
         step = replace(
-            self._next_step(), number=1, all_reduce_mean=lambda tensors: None, moves=False
+            self._next_step(), number=1, all_reduce_mean=lambda tensors: None, updates_weights=False
         )
         with precision.applied():
             self.method.step(batch, step)
         return [
-            torch.cat([p.grad.flatten() for group in one.param_groups for p in group["params"]])
+            torch.cat(
+                [
+                    p.grad.flatten()
+                    for group in one.param_groups
+                    for p in group["params"]
+                    if p.requires_grad
+                ]
+            )
             for one in self.method.optimizers.values()
         ]
 
@@ -158,7 +171,7 @@ class TrainingLoop:
         if self.distributed.is_main:
             if self.state.counters.validated_images < self.images_seen:  # the run was cut shorter
                 self._checkpoint(validating=True)
-            save_model(self.folder, self.state.kept)
+            save_model(self.folder, self.state.best)
         return True
 
     def _next_step(self) -> Step:
@@ -172,13 +185,20 @@ class TrainingLoop:
             share=distributed.share(size),
             micro_batch=self.runtime.micro_batch,
             generator=self.noise,
+            max_grad_norm=self.config.max_grad_norm,
             all_reduce_mean=lambda tensors: distributed.all_reduce_mean(tensors, size),
         )
 
     def step(self, batch: Mapping[str, Tensor]) -> None:
         step = self._next_step()
         with self.precision.applied():
-            self.losses.append(self.method.step(batch, step))
+            losses = self.method.step(batch, step)
+        norms = {
+            f"{name}_grad_norm": step.grad_norms[optimizer]
+            for name, optimizer in self.method.optimizers.items()
+            if optimizer in step.grad_norms
+        }
+        self.losses.append({**losses, **norms})
         step.all_reduce_mean(
             self.batch_statistics
         )  # so that the leader's checkpoint is everyone's state
@@ -186,12 +206,7 @@ class TrainingLoop:
 
     def _log(self) -> None:
         """The only place where the host waits for the losses."""
-        names = sorted({name for losses in self.losses for name in losses})
-        means = torch.stack(
-            [torch.stack([past[n] for past in self.losses if n in past]).mean() for n in names]
-        )
-        self.distributed.all_reduce_mean([means], self.config.batch_size)
-        values = dict(zip(names, means.tolist(), strict=True))
+        values = self.distributed.mean_losses(self.losses, self.config.batch_size)
         for name, value in values.items():
             if not math.isfinite(value):
                 raise self._diverged(f"{name} became {value}")
@@ -212,7 +227,7 @@ class TrainingLoop:
 
     @torch.no_grad()
     def _validate(self, logger: MetricLogger) -> None:
-        method, model, score = self.method.eval(), self.state.average, None
+        method, model, score = self.method.eval(), self.state.ema, None
         if len(method.data.val):
             measures = method.validate(model)
             logger.log(self.images_seen, {f"val_{name}": v for name, v in measures.items()})
@@ -221,7 +236,7 @@ class TrainingLoop:
                 self.observe(self.images_seen, measures)
             for warning in method.warnings(measures):
                 say(f"At {self.images_seen:,} images: {warning}")
-        self.state.offer(score if score is not None and math.isfinite(score) else None)
+        self.state.keep_if_best(score if score is not None and math.isfinite(score) else None)
         logger.show(self.images_seen, method.samples(model))
         method.train()
 

@@ -1,25 +1,23 @@
-"""What the one training loop asks of a method, and what it hands over in return."""
+"""The interface between the training loop and a method."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.tasks.oct_layers.data import ScanDataset
-from hpc_retina.training.config import MethodConfig
+from hpc_retina.config.method import MethodConfig
+from hpc_retina.store.sets import ImageSet, ShardedSet
+from hpc_retina.training.data import TrainingData, select_images
 from hpc_retina.training.step import Losses, Step
 
 _ORDER, _ITEM = 1, 2  # keep the random streams apart
-
-DatasetT = TypeVar("DatasetT", ImageDataset, ScanDataset)
 
 
 class Model(nn.Module):
@@ -41,26 +39,11 @@ class Model(nn.Module):
 
 
 @dataclass(frozen=True)
-class TrainingData(Generic[DatasetT]):
-    """Photographs in a `ImageDataset`, or labelled B-scans in a `ScanDataset`."""
-
-    train: DatasetT
-    val: DatasetT
-    """May be empty. It shares no patient or photograph with `train`."""
-    pretrained: Path | None = None
-    """The folder of the weights that the settings ask for."""
-
-    @property
-    def size(self) -> int:
-        return self.train.size
-
-
-@dataclass(frozen=True)
 class Sampler:
-    """This worker's places in the run's endless stream of training images.
+    """This worker's positions in the run's endless stream of training images.
 
-    Whatever comes from it depends on the seed and the place alone, not on the number of workers
-    or on restarts.
+    What it gives depends only on the seed and the position, not on restarts or the number of
+    workers.
     """
 
     seed: int
@@ -73,7 +56,7 @@ class Sampler:
         )
 
     def rngs(self) -> list[np.random.Generator]:
-        """A generator for each position."""
+        """A random number generator for each position."""
         return [np.random.default_rng([_ITEM, self.seed, at]) for at in self.positions]
 
 
@@ -87,16 +70,16 @@ ModelT = TypeVar("ModelT", bound=Model)
 
 
 class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
-    """Networks and a step. Its `state_dict` and its optimisers are all that a restart keeps.
+    """What the training loop trains: networks, optimisers and one step.
 
-    A subclass builds its networks in `__init__`, as attributes; the loop has seeded torch and
-    moves them to the device afterwards. Parameters that need no gradient must come out the same
-    each time: checkpoints leave them out.
+    A subclass builds its networks in `__init__`, as attributes. The loop has seeded torch, and
+    moves them to the device afterwards. A checkpoint holds the `state_dict` and the optimisers,
+    but no frozen parameters: `__init__` must give those the same values each time.
     """
 
     models: ClassVar[Sequence[type[Model]]]
     """Every class that `model` can have."""
-    caption: ClassVar[str]
+    caption: ClassVar[str] = "Samples from the model."
     """What `samples` shows, for the report."""
 
     model: ModelT
@@ -107,6 +90,30 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
         super().__init__()
         self.config, self.data = config, data
 
+    def train(self, mode: bool = True) -> Self:
+        """Set training mode, except in frozen modules, whose BatchNorm statistics must not move."""
+        super().train(mode)
+        for module in self.modules():
+            weights = list(module.parameters())
+            if weights and not any(weight.requires_grad for weight in weights):
+                module.eval()
+        return self
+
+    @classmethod
+    def open_set(cls, path: Path, where: Mapping[str, Sequence[str]]) -> ShardedSet:
+        """Open one set of --data. By default it holds fundus photographs."""
+        return ImageSet(path, where)
+
+    @classmethod
+    def select_data(cls, config: ConfigT, sets: Sequence[Any]) -> tuple[TrainingData, list[str]]:
+        """The training and validation data in the opened `sets`, and sentences that count it."""
+        return select_images(sets, config)
+
+    def not_inherited(self, parent: Model) -> tuple[str, ...]:
+        """For --init: prefixes of the model's tensors that must fit the new data, and so are not
+        copied from `parent`."""
+        return ()
+
     @classmethod
     def check(cls, config: ConfigT, data: TrainingData) -> list[str]:
         """Refuse data that the method cannot train on, and say how it will be used."""
@@ -114,7 +121,7 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
 
     @abstractmethod
     def make_optimizers(self) -> dict[str, Optimizer]:
-        """A schedule sets their rates in `step`, from `Step.progress`."""
+        """The optimisers by name. `step` sets their learning rates from `Step.progress`."""
 
     @abstractmethod
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
@@ -126,13 +133,13 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
 
     @abstractmethod
     def validate(self, model: ModelT) -> dict[str, float]:
-        """Measure the averaged model on `data.val`, in eval mode and without gradients.
+        """Measure the EMA model on `data.val`, in eval mode and without gradients.
 
         Empty if no image there suits the method.
         """
 
     def score(self, measures: Mapping[str, float]) -> float | None:
-        """The model with the lowest score is kept; with None, the last one."""
+        """The validation score that picks the best model: lower is better. None keeps the last."""
         return None
 
     @classmethod

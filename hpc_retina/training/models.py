@@ -1,55 +1,67 @@
-"""Every method by name, and saving and loading their models."""
+"""Saving and loading trained models."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from hpc_retina.config.placement import PluginSettings
 from hpc_retina.errors import UserError
+from hpc_retina.registry import load_plugins, method_specs
 from hpc_retina.store.runs import MODEL, Run
 from hpc_retina.store.tensors import read_tensors, write_tensors
-from hpc_retina.tasks.enhancement.method import EnhancerMethod
-from hpc_retina.tasks.grading.method import GraderMethod
-from hpc_retina.tasks.oct_layers.method import LayersMethod
-from hpc_retina.tasks.synthesis.gan import Gan
-from hpc_retina.tasks.synthesis.vae import Vae
-from hpc_retina.training.method import Method, Model, ModelT
+from hpc_retina.training.method import Model
 
-METHODS: dict[str, type[Method[Any, Any]]] = {
-    "gan": Gan,
-    "vae": Vae,
-    "enhancer": EnhancerMethod,
-    "grader": GraderMethod,
-    "layers": LayersMethod,
-}
-_MODELS = {model.architecture: model for method in METHODS.values() for model in method.models}
+ModelT = TypeVar("ModelT", bound=Model)
 
 
 def save_model(run: Path, model: Model) -> None:
     header = {"architecture": model.architecture, "spec": model.spec}
-    write_tensors(run / MODEL, model.state_dict(), header)
+    write_tensors(run / MODEL, "model", model.state_dict(), header)
 
 
-def load_model(run: str | Path) -> Model:
-    """The model of a run folder, or of a `model.safetensors` alone: on the CPU, in eval mode."""
+def load_model(run: str | Path, plugin: str | Path | Sequence[str | Path] = ()) -> Model:
+    """The model of a run folder, or of a `model.safetensors` alone: on the CPU, in eval mode.
+
+    `plugin` is the file that declares the model's method, if that is not built in or installed.
+    """
+    load_plugins(PluginSettings.check({"plugin": plugin}).plugin)
     path = Path(run).expanduser()
     file = path if path.is_file() else path / MODEL
     if not file.exists():
         raise UserError(f"{file} does not exist. Give the folder of a finished `train` command.")
-    weights, header = read_tensors(file)
-    if header.get("architecture") not in _MODELS:
-        raise UserError(
-            f"{file} holds no model that this hpc-retina knows. Check the path, or upgrade."
-        )
-    model = _MODELS[header["architecture"]](**header["spec"])
+    weights, header = read_tensors(file, "model")
+    model = _model_class(file, header.get("architecture"))(**header["spec"])
     model.load_state_dict(weights)
     return model.eval()
 
 
-def model_of(run: Run, kind: type[ModelT]) -> ModelT:
-    """The model that `run` recorded when it was opened."""
+def _model_class(file: Path, architecture: Any) -> type[Model]:
+    for spec in method_specs():
+        for method in spec.method_classes():
+            for model in method.models:
+                if model.architecture == architecture:
+                    return model
+    raise UserError(
+        f"{file} holds a model that this hpc-retina does not know ({architecture}).\n"
+        "If a plug-in trained it, give that file as --plugin. Otherwise check the path, or upgrade."
+    )
+
+
+def model_of(run: Run, capability: type[ModelT]) -> ModelT:
+    """The model of `run`, which must be a `capability`: the base class that a command needs."""
     model = load_model(run.path)
     if Run(run.path).identity != run.identity:
         raise UserError(
             f"The model in {run.path} changed while in use. Start again with a new --out."
         )
-    assert isinstance(model, kind)
+    if not isinstance(model, capability):
+        able = [
+            f"`train {spec.name}`"
+            for spec in method_specs()
+            if any(issubclass(m, capability) for c in spec.method_classes() for m in c.models)
+        ]
+        raise UserError(
+            f"{run.path} holds a model from `train {run.method}`. "
+            f"This command needs one from {' or '.join(able)}."
+        )
     return model

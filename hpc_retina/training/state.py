@@ -8,63 +8,62 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hpc_retina.training.ema import update_ema
 from hpc_retina.training.method import Method, Model
-
-_WARM_UP = 0.1  # early on, the half-life is at most this share of the images seen
 
 
 @dataclass
 class Counters:
+    """How far a run has come."""
+
     schedule_images: int
     """The run's length at its first start."""
     images_seen: int = 0
     validated_images: int = 0
-    kept_images: int = 0
-    """Where the kept model is from."""
-    kept_score: float | None = None
+    best_images: int = 0
+    """The images seen when the best model was kept."""
+    best_score: float | None = None
 
 
 class TrainState:
+    """A method, the EMA of its model, the best EMA so far, and the counters."""
+
     def __init__(self, method: Method[Any, Any]) -> None:
         self.method = method
         self.counters = Counters(method.config.images)
         # Frozen weights, such as a pretrained backbone, are shared and never saved or averaged.
         frozen = {id(p): p for p in method.parameters() if not p.requires_grad}
-        self.average: Model = copy.deepcopy(method.model, dict(frozen)).eval().requires_grad_(False)
-        self.kept: Model = copy.deepcopy(self.average, dict(frozen))
-        modules = nn.ModuleDict({"method": method, "average": self.average, "kept": self.kept})
+        self.ema: Model = copy.deepcopy(method.model, dict(frozen)).eval().requires_grad_(False)
+        self.best: Model = copy.deepcopy(self.ema, dict(frozen))
+        modules = nn.ModuleDict({"method": method, "ema": self.ema, "best": self.best})
         self.networks = {
             name: tensor.detach()
             for name, tensor in modules.state_dict(keep_vars=True).items()
             if id(tensor) not in frozen
         }
-        self._live, self._averaged, self._kept = (
+        self._live, self._ema, self._best = (
             [
                 t
                 for name, t in self.networks.items()
                 if name.startswith(at) and t.is_floating_point()
             ]
-            for at in ("method.model.", "average.", "kept.")
+            for at in ("method.model.", "ema.", "best.")
         )
 
     def advance(self) -> None:
-        """Count a step, and move the average towards its weights."""
+        """Count a step, and update the EMA."""
         config = self.method.config
         self.counters.images_seen += config.batch_size
-        half_life = min(config.average_images, _WARM_UP * self.counters.images_seen)
-        if half_life:
-            weight = 1 - 0.5 ** (config.batch_size / half_life)
-            torch._foreach_lerp_(self._averaged, self._live, weight)
-        else:
-            torch._foreach_copy_(self._averaged, self._live)
+        seen = self.counters.images_seen
+        update_ema(self._ema, self._live, config.ema_halflife, seen, config.batch_size)
 
-    def offer(self, score: float | None) -> None:
-        """Keep the current average unless an earlier one scored lower."""
-        best = self.counters.kept_score
+    def keep_if_best(self, score: float | None) -> None:
+        """Keep the current EMA as the best model, unless an earlier one scored lower."""
+        best = self.counters.best_score
         self.counters.validated_images = self.counters.images_seen
         if best is None or (score is not None and score < best):
-            torch._foreach_copy_(self._kept, self._averaged)
-            self.counters.kept_images, self.counters.kept_score = self.counters.images_seen, score
+            torch._foreach_copy_(self._best, self._ema)
+            self.counters.best_images, self.counters.best_score = self.counters.images_seen, score
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self.networks)

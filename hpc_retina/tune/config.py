@@ -1,19 +1,23 @@
+"""The settings of `tune`."""
+
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from hpc_retina.config.base import Location, OneOrMany, Positional, Seed
-from hpc_retina.config.placement import SetCommand
+from hpc_retina.config.base import Input, Location, OneOrMany, Positional, Seed
+from hpc_retina.config.placement import PluginSettings, SetCommand
 from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.tune.space import TrialCount
 
 
-class TuneSettings(RuntimeConfig, SetCommand):
+class TuneSettings(RuntimeConfig, PluginSettings, SetCommand):
     """Search a method's settings on validation patients, and write the best for `train`."""
+
+    example = "enhancer-lambda --data sets/clinic --preset cpu --trials 12 --out searches/lambda"
 
     space: Annotated[str | Location, Positional]
     """A TOML file, or enhancer-lambda, enhancer-architecture, gan, vae, layers or smoke."""
-    data: Annotated[list[Location], OneOrMany, Field(min_length=1)]
+    data: Annotated[list[Location], OneOrMany, Input, Field(min_length=1)]
     """The sets to train on."""
     trials: TrialCount | None = None
     """How many trials there are in all. Raising it extends a finished search."""

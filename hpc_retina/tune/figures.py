@@ -13,7 +13,6 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from hpc_retina.report.wording import title
 from hpc_retina.store.trials import Trial
-from hpc_retina.training.objectives import PASSTHROUGH_DB
 from hpc_retina.tune.dimensions import Choices, spelt, value_at, with_values
 from hpc_retina.tune.space import Space
 
@@ -104,19 +103,19 @@ def importance(shares: Mapping[str, float]) -> Figure:
 
 
 def trade_off(trials: Sequence[Trial], winner: Trial) -> Figure:
-    """An enhancer's quality against its fidelity."""
+    """One metric against the other, with the Pareto front of the complete trials."""
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     axes, complete = figure.add_subplot(), []
     shown = [trial for trial in trials if trial.result and trial.result.measures]
     for trial in shown:
         measures = trial.result.measures if trial.result else {}
-        point = measures["passthrough_db"], measures["held_out_gain_db"]
+        point = measures[metrics.x], measures[metrics.y]
         axes.plot(*point, **_STYLES[_kind(trial, winner)])
         _name(axes, trial, point)
         complete += [point] if trial.state == "complete" else []
     axes.plot(*np.transpose(pareto_front(complete)), color="#0072b2", linewidth=1)
-    axes.axvline(PASSTHROUGH_DB, color="grey", linestyle=":")
-    _label(axes, "Fidelity: PSNR of good photographs to themselves (dB)", "Quality: gain (dB)")
+    axes.axvline(metrics.x_needed, color="grey", linestyle=":")
+    _label(axes, metrics.x_label, metrics.y_label)
     return _with_legend(figure, shown, winner)
 
 

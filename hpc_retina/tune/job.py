@@ -1,19 +1,23 @@
 """`tune`: search a space on validation patients, and hand the winner to `train`."""
 
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from hpc_retina.cluster.jobs import SearchJob
+from hpc_retina.cluster.jobs import Recipe, SearchJob
 from hpc_retina.cluster.launch import launch
+from hpc_retina.cluster.recipes import make_recipe
+from hpc_retina.config.method import MethodConfig
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
+from hpc_retina.registry import load_plugins
 from hpc_retina.store import pretrained, runs
-from hpc_retina.store.atomic import write_json, write_text
-from hpc_retina.store.formats import FORMAT, read_versioned
+from hpc_retina.store.atomic import write_text
+from hpc_retina.store.defaults import Defaults
+from hpc_retina.store.formats import write_versioned
 from hpc_retina.store.manifests import SEARCH
 from hpc_retina.store.tables import describe_where
 from hpc_retina.store.trials import (
@@ -28,10 +32,11 @@ from hpc_retina.store.trials import (
     trial_folder,
 )
 from hpc_retina.training import checkpoints
-from hpc_retina.training.config import MethodConfig, RuntimeConfig, TrainSettings
+from hpc_retina.training.config import RuntimeConfig, TrainSettings
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.job import TrainJob
 from hpc_retina.training.loop import Observer
+from hpc_retina.training.presets import config_text
 from hpc_retina.tune.config import TuneSettings
 from hpc_retina.tune.dimensions import spelt
 from hpc_retina.tune.proposals import importances, propose
@@ -45,24 +50,27 @@ def tune(space: str | Path, **options: Any) -> Path:
     checked = TuneSettings.check({"space": space, **options})
     given = partial(checked.model_dump, exclude_none=True)
     overrides = given(include={"trials", "preset", "trial_workers"})
-    loaded = load_space(
-        checked.space,
-        overrides,
-        given(include={"images", "size", "batch_size", "seed", "backbone"}),
-    )
-    names = {loaded.config(values).pretrained() for values in loaded.extremes()}
-    return launch(
-        TuneJob(checked, loaded, {name: pretrained.fetch(name) for name in names if name})
-    )
+    flags = given(include={"images", "size", "batch_size", "seed", "backbone"})
+    load_plugins(checked.plugin)
+    defaults = Defaults(checked.out)
+    loaded = load_space(checked.space, overrides, flags, defaults)
+    configs = map(loaded.config, loaded.extremes())
+    names = {name for config in configs for name in config.pretrained().values()}
+    weights = {name: pretrained.fetch(name) for name in names}
+    return launch(TuneJob(checked, loaded, weights, defaults=defaults.used))
 
 
 @dataclass
 class TuneJob(SearchJob):
+    """Runs the trials of a search space, and writes the best settings."""
+
     options: TuneSettings
     space: Space
-    backbones: dict[str, Path]
+    weights: dict[str, Path]
+    """The folder of each set of pretrained weights, by its name."""
 
     command = "tune"
+    manifest = SEARCH
 
     @property
     def trial_workers(self) -> int:
@@ -70,9 +78,9 @@ class TuneJob(SearchJob):
 
     def _training(self, config: MethodConfig, out: Path) -> TrainJob:
         shared = self.options.model_dump(include={"data", "where", *RuntimeConfig.model_fields})
-        backbone = self.backbones.get(config.pretrained() or "")
+        weights = {key: self.weights[name] for key, name in config.pretrained().items()}
         options = TrainSettings(out=out, **shared)
-        return TrainJob(options, self.space.method, config, backbone, search=self)
+        return TrainJob(options, self.space.method, {}, {}, config, weights, search=self)
 
     @cached_property
     def _base(self) -> TrainJob:
@@ -82,28 +90,19 @@ class TuneJob(SearchJob):
     def _filter(self) -> str:
         return describe_where(self.options.where)
 
-    def upstream(self) -> Sequence[Path]:
-        return self.options.data
-
     def settings(self) -> dict[str, Any]:
         return {**self.space.recorded(), "where": self.options.where}
 
     def inputs(self) -> dict[str, Any]:
         return self._base.inputs()
 
-    def _recorded(self) -> dict[str, Any]:
-        return read_versioned(self.out / SEARCH) if (self.out / SEARCH).exists() else {}
-
-    def recorded_recipe(self) -> dict[str, Any] | None:
-        return self._recorded().get("recipe")
-
     def finished(self) -> bool:
         files = all((self.out / name).exists() for name in (TABLE, BEST, runs.REPORT))
-        return files and self._recorded().get("trials") == self.space.trials
+        return files and self.read_manifest().get("trials") == self.space.trials
 
-    def may_differ(self) -> Collection[str]:
+    def accepts_change(self, name: str, recorded: Any) -> bool:
         """There can be more trials, or fewer down to those that have begun."""
-        return ["trials"] if self.space.trials >= len(read_trials(self.out)) else []
+        return name == "trials" and self.space.trials >= len(read_trials(self.out))
 
     def made_nothing(self) -> bool:
         folders = self.out.glob(f"{TRIALS}/[0-9]*/{TRIAL}")
@@ -118,7 +117,7 @@ class TuneJob(SearchJob):
                 shutil.rmtree(trial.folder)
 
     def plan(self) -> list[str]:
-        data, notes = self._base.chosen
+        data, notes = self._base.selection
         if not len(data.val):
             raise UserError(
                 "None of the chosen images is in the val split, on which trials are compared.\n"
@@ -171,13 +170,11 @@ class TuneJob(SearchJob):
                 training.check_sets()
             except UserError as error:
                 raise SearchHalted(error) from None
-            if distributed.is_main:
-                write_text(trial.folder / runs.CONFIG, training.config_text())
             return training.run(distributed, stop, observe)
 
         run_trial(self.space, trial, fit, distributed, should_stop)
 
-    def finish(self) -> None:
+    def finish(self, recipe: Recipe) -> None:
         space, trials = self.space, read_trials(self.out)
         prune_losers(space, trials)
         write_trials_table(self.out, space, trials)
@@ -189,7 +186,9 @@ class TuneJob(SearchJob):
             )
         winner, value = order[0]
         training = self._training(space.config(winner.values), winner.folder)
-        training.finish()  # so that the winner's folder is a run like any other
+        training.finish(
+            make_recipe(training)
+        )  # so that the winner's folder is a run like any other
         heading = (
             f"# Trial {winner.number} of {len(trials)}: {space.measure} = {value!r}\n"
             f"# On a CPU, `train` repeats it exactly on the same data with --workers "
@@ -197,7 +196,7 @@ class TuneJob(SearchJob):
         )
         if self.options.where:
             heading += f"# The data was filtered: give --where {ascii(self._filter)[1:-1]} too.\n"
-        write_text(self.out / BEST, heading + training.config_text())
+        write_text(self.out / BEST, heading + config_text(space.method, training.config))
         facts = {
             "kind": "search",
             "trials": len(trials),
@@ -205,14 +204,17 @@ class TuneJob(SearchJob):
             "best": {"trial": winner.number, "objective": value, "values": winner.values},
             "importance": importances(space, trials),
             "summary": summarise_search(space, trials),
-            "notes": self._base.chosen[1],
-            "recipe": self.recipe(),
+            "notes": self._base.selection[1],
+            "recipe": recipe,
         }
-        write_search_report(self.out, space, trials, facts, training.caption)
-        write_json(self.out / SEARCH, {"format": FORMAT, **facts})
+        write_search_report(self.out, space, trials, facts, training.method_class.caption)
+        write_versioned(self.out / SEARCH, "search", facts)
 
     def summary(self) -> list[str]:
-        facts, where = self._recorded(), f" --where {self._filter}" if self.options.where else ""
+        facts, where = (
+            self.read_manifest(),
+            f" --where {self._filter}" if self.options.where else "",
+        )
         return [
             *facts["summary"],
             f"Its settings, for `train {self.space.method}{where} --config`: {self.out / BEST}",

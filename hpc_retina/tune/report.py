@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from hpc_retina.registry import method_spec
 from hpc_retina.report.page import figure_uri, png_uri, write_page
 from hpc_retina.store import runs
 from hpc_retina.store.tables import write_csv
@@ -80,8 +81,8 @@ def write_search_report(
     }
     if facts["importance"]:
         figures["importance"] = search_figures.importance(facts["importance"])
-    if space.method == "enhancer":
-        figures["pareto"] = search_figures.trade_off(trials, order[0])
+    if metrics := method_spec(space.method).trade_off:
+        figures["pareto"] = search_figures.trade_off(metrics, trials, order[0])
     shown = [trial for at, trial in enumerate(order) if at < _SHOWN_TRIALS or trial.name]
     write_page(
         out / runs.REPORT,

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from hpc_retina.config.base import BACKBONE, Settings, find_toml, plain_keys, read_toml
-from hpc_retina.errors import UserError, suggest
-from hpc_retina.tasks.synthesis.config import SynthesisConfig
-from hpc_retina.training.config import MethodConfig
-from hpc_retina.training.objectives import OBJECTIVES, YARDSTICKS, Objective
-from hpc_retina.training.presets import config_class, resolve_config
+from hpc_retina.config.base import Settings, plain_keys
+from hpc_retina.config.method import MethodConfig, Objective
+from hpc_retina.errors import UserError, suggest, suggest_setting
+from hpc_retina.registry import method_spec
+from hpc_retina.store.defaults import Defaults
+from hpc_retina.store.formats import migrate
+from hpc_retina.training.presets import preset_values
 from hpc_retina.tune.dimensions import (
     Choices,
     Dimension,
@@ -37,6 +38,8 @@ _Word = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, st
 
 
 class SpaceFile(Settings):
+    """The keys of a search space's TOML file."""
+
     method: Annotated[str, _Word]
     preset: Annotated[str, _Word] = "default"
     objective: Annotated[str, _Word] | None = None
@@ -56,6 +59,8 @@ class SpaceFile(Settings):
 
 @dataclass(frozen=True)
 class Space:
+    """A checked search space: the base settings, the dimensions, and how trials are compared."""
+
     method: str
     base: MethodConfig
     dimensions: dict[str, Dimension]
@@ -71,7 +76,7 @@ class Space:
 
     @property
     def objective(self) -> Objective:
-        return OBJECTIVES[self.method][self.measure]
+        return method_spec(self.method).objectives[self.measure]
 
     def config(self, values: Mapping[str, Any], origin: str = "The trial") -> MethodConfig:
         return self.base.check(with_values(self.base.model_dump(), values), origin)
@@ -113,23 +118,29 @@ class Space:
 
 
 def load_space(
-    name_or_path: str | Path, overrides: Mapping[str, Any], flags: Mapping[str, Any]
+    name_or_path: str | Path,
+    overrides: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    defaults: Defaults | None = None,
 ) -> Space:
-    """`overrides` replace the file's own keys, and `flags` its [settings]."""
-    path = find_toml("tune_spaces", name_or_path)
-    typed = SpaceFile.check(read_toml(path), path).model_copy(update=overrides)
-    preset = resolve_config(typed.method, typed.preset, None, {}).model_dump()
+    """Read and check a space. `overrides` replace the file's keys, and `flags` its [settings]."""
+    defaults = defaults or Defaults()
+    content, path = defaults.toml("tune_spaces", name_or_path)
+    content = migrate(path, "space", {"format": 1, **content})
+    typed = SpaceFile.check(content, path).model_copy(update=overrides)
+    spec = method_spec(typed.method)
+    preset = preset_values(typed.method, typed.preset, defaults)
     fixed = plain_keys(typed.settings, path)
-    objectives = OBJECTIVES[typed.method]
-    if (measure := typed.objective or next(iter(objectives))) not in objectives:
+    if not spec.objectives:
+        raise UserError(f"{typed.method} cannot be tuned: its MethodSpec names no objectives.")
+    if (measure := typed.objective or next(iter(spec.objectives))) not in spec.objectives:
         raise UserError(
-            f"{path}: {measure} is no objective of {typed.method}. {suggest(measure, objectives)}"
+            f"{path}: {measure} is no objective of {typed.method}. "
+            + suggest(measure, spec.objectives)
         )
-    if measure == "kid":
-        preset["backbone"] = BACKBONE
-    config = config_class(typed.method)
-    config.check(preset | fixed, f"{path}: settings")
-    base = config.check(preset | fixed | dict(flags))
+    preset |= spec.objectives[measure].settings
+    spec.config.check(preset | fixed, f"{path}: settings")
+    base = spec.config.check(preset | fixed | dict(flags))
     stopping = typed.search != "grid" if typed.early_stopping is None else typed.early_stopping
     shares = (typed.first_rung * typed.reduction**n for n in itertools.count())
     space = Space(
@@ -145,6 +156,7 @@ def load_space(
         typed.trial_workers,
     )
     _check_values(space, path)
+    _check_used(space, [*fixed, *flags], path)
     return space
 
 
@@ -152,7 +164,7 @@ def _dimensions(typed: SpaceFile, base: MethodConfig, path: Path) -> dict[str, D
     dimensions: dict[str, Dimension] = {}
     for name, dimension in read_dimensions(typed.space, str(path)):
         where = f"{path}: space.{name}"
-        _check_name(name, base, where)
+        _check_name(name, typed.method, base, where)
         for other in dimensions:
             if f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}."):
                 raise UserError(f"{where} and space.{other} search the same setting. Keep one.")
@@ -177,7 +189,7 @@ def _baselines(typed: SpaceFile, base: MethodConfig, path: Path) -> dict[str, di
             raise UserError(f"{path}: baselines.{title} is taken by the preset. Rename it.")
         baselines[title] = {plain_key(name): value for name, value in changes.items()}
         for name in baselines[title]:
-            _check_name(name, base, f"{path}: baselines.{title}.{name}")
+            _check_name(name, typed.method, base, f"{path}: baselines.{title}.{name}")
         baselines[title] = _as_read(base, baselines[title], path)
     return baselines
 
@@ -188,11 +200,11 @@ def _as_read(base: MethodConfig, values: Mapping[str, Any], path: Path) -> dict[
     return {name: value_at(settings, name) for name in values}
 
 
-def _check_name(name: str, base: MethodConfig, where: str) -> None:
+def _check_name(name: str, method: str, base: MethodConfig, where: str) -> None:
     settings, outer = base.model_dump(), name.partition(".")[0]
     if outer not in settings:
-        raise UserError(f"{where} is not a setting. {suggest(outer, settings)}")
-    if outer in YARDSTICKS or (outer == "backbone" and isinstance(base, SynthesisConfig)):
+        raise UserError(f"{where} is not a setting. {suggest_setting(outer, settings)}")
+    if outer in method_spec(method).fixed_in_search:
         raise UserError(
             f"{where} changes what the objective is measured on, so trials could not "
             "be compared.\nFix it under [settings], in one search for each value."
@@ -204,6 +216,14 @@ def _check_name(name: str, base: MethodConfig, where: str) -> None:
             f"{where} names no part of {outer}, which is {settings[outer]}. "
             "A list's items count from 0."
         ) from None
+
+
+def _check_used(space: Space, given: Sequence[str], path: Path) -> None:
+    """Refuse a setting that is given or searched, and has no effect in any trial."""
+    unused = [space.config(values).unused_settings() for values in space.extremes()]
+    for name in (*given, *(dimension.partition(".")[0] for dimension in space.dimensions)):
+        if all(name in settings for settings in unused):
+            raise UserError(f"{path}: {name} has no effect with {unused[0][name]}. Leave it out.")
 
 
 def _check_values(space: Space, path: Path) -> None:

@@ -130,11 +130,11 @@ def _halt(error: Exception, distributed: DistributedContext) -> Exception | None
 
 def _complete(space: Space, trial: Trial) -> None:
     counters = checkpoints.last_counters(trial.folder)
-    measures = runs.validation_at(trial.folder, counters.kept_images)
+    measures = runs.validation_at(trial.folder, counters.best_images)
     if (value := measures.get(space.measure)) is None:
         _fail(trial, f"Its {space.measure} is not a number.")
     else:
-        trial.end(Result("complete", counters.images_seen, value, counters.kept_images, measures))
+        trial.end(Result("complete", counters.images_seen, value, counters.best_images, measures))
 
 
 def _fail(trial: Trial, cause: str) -> None:

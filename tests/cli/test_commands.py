@@ -14,8 +14,7 @@ from hpc_retina.cluster.context import JobContext
 from hpc_retina.cluster.slurm import scheduler, submission
 from hpc_retina.config.placement import Placement
 from hpc_retina.config.profiles import Profile, load_profile
-from hpc_retina.registry import COMMANDS
-from hpc_retina.training.presets import CONFIGS
+from hpc_retina.registry import BUILT_IN_METHODS, COMMANDS
 
 
 def test_help_imports_nothing_heavy():
@@ -39,11 +38,14 @@ def test_one_worker_needs_neither_ray_nor_submitit(data, tmp_path):
     assert (tmp_path / "run.json").exists()
 
 
-@pytest.mark.parametrize("command", [*COMMANDS, *(f"train {method}" for method in CONFIGS)])
+@pytest.mark.parametrize(
+    "command", [*COMMANDS, *(f"train {method}" for method in BUILT_IN_METHODS)]
+)
 def test_every_flag_has_its_help(command, capsys):
     with pytest.raises(SystemExit):
         main([*command.split(), "--help"])
     text = capsys.readouterr().out
+    assert text.startswith(f"example: hpc-retina {command} ")
     assert "usage: hpc-retina" in text
     assert "None" not in text
 
@@ -66,6 +68,17 @@ def test_every_flag_has_its_help(command, capsys):
         ("train grader --data {data} --out {out} --backbone ./weights", "does not exist"),
         ("train gan --data {data} --out {out} --condition laterality", "mirrored at random"),
         ("train gan --data {data} --out {out} --condition patient", "is no label"),
+        ("train gan --data {data} --out {out} --epochs 3", "Did you mean --images"),
+        ("train vae --data {data} --out {out} --learning-rate 1", "Did you mean --lr?"),
+        ("train gan --data {data} --out {out} --learning-rate 1", "Did you mean --generator-lr"),
+        ("train gan --data {data} --out {out} --momentum 0", "Did you mean --adam-beta1"),
+        (
+            "train gan --data {data} --out {out} --preset kaplan --loss hinge",
+            "has no effect",
+        ),
+        ("train grader --data {data} --out {out} --width 8", "no effect with --network dinov2"),
+        ("tune gan --data {data} --out {out} --preset kaplan", "has no effect with --architecture"),
+        ("train gam --data {data} --out {out}", "Did you mean gan"),
         ("ingest {out} --out {out}", "does not exist"),
         ("export {data} --out {data}/shards", "files that this command did not make"),
         ("generate {data} --out {out} --count 0", "--count: Input should be greater than 0"),

@@ -123,7 +123,7 @@ def test_a_chain_of_arrays_runs_in_a_folder_with_an_awkward_name(photographs, tr
 
 def test_a_failed_job_gives_its_cause_and_so_does_the_one_that_waits_for_it(data, tmp_path):
     run = tmp_path / "run"
-    cli("train", "vae", "--data", data, "--preset", "smoke", "--rate", 1e9, "--out", run, *SLURM)
+    cli("train", "vae", "--data", data, "--preset", "smoke", "--lr", 1e9, "--out", run, *SLURM)
     drawing = ["generate", run, "--count", 10, "--out", tmp_path / "set", *SLURM, "--workers", 1]
     assert "training diverged" in cli(*drawing, "--wait", succeeds=False)
     assert "JobState=FAILED" in slurm("scontrol", "show", "job", job_of(run))

@@ -8,24 +8,23 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import cli, images_of, json_of
+from support import cli, images_of, json_of, training_data
 
 import hpc_retina
+from hpc_retina.registry import BUILT_IN_METHODS, method_spec
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.enhancement.losses import gradient_penalty
 from hpc_retina.tasks.enhancement.networks import Critic
 from hpc_retina.tasks.oct_layers.segment import segmented
 from hpc_retina.training.compilation import choose_precision
 from hpc_retina.training.config import RuntimeConfig
-from hpc_retina.training.data import choose_data, open_sets
 from hpc_retina.training.devices import pick_device
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loader import batches
 from hpc_retina.training.loop import TrainingLoop
 from hpc_retina.training.method import Sampler
-from hpc_retina.training.models import METHODS
 from hpc_retina.training.precision import Precision, feature_precision
-from hpc_retina.training.presets import CONFIGS, resolve_config
+from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.state import TrainState
 from hpc_retina.training.step import Step
 
@@ -33,7 +32,7 @@ CPU, DEVICE = torch.device("cpu"), pick_device(exact=True)
 gpu = pytest.mark.skipif(DEVICE == CPU, reason="needs a GPU")
 KAPLAN = {"architecture": "kaplan"}
 RESIDUAL = {"generator": "residual", "augment": "full", "optimizer": "rmsprop"}
-VARIANTS = [*((name, {}) for name in CONFIGS), ("gan", KAPLAN), ("vae", KAPLAN)]
+VARIANTS = [*((name, {}) for name in BUILT_IN_METHODS), ("gan", KAPLAN), ("vae", KAPLAN)]
 VARIANTS += [("enhancer", RESIDUAL)]
 
 
@@ -42,8 +41,8 @@ def built(data_for):
     def method(name, flags, device=DEVICE):
         config = resolve_config(name, "smoke", None, {"batch_size": 5, **flags})
         torch.manual_seed(0)
-        chosen = choose_data(open_sets(config, [data_for(name)], {}), config)[0]
-        return METHODS[name](config, chosen).to(device)
+        chosen = training_data(name, config, data_for(name))
+        return method_spec(name).method_class(config)(config, chosen).to(device)
 
     return method
 
@@ -106,7 +105,7 @@ def test_the_penalty_stays_in_float32():
         torch.testing.assert_close(gradient_penalty(critic, real, fake, 0.5), plain)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", BUILT_IN_METHODS)
 def test_compiling_takes_each_network_whole_and_changes_no_gradient(
     name, stepped, monkeypatch, capsys
 ):
@@ -224,7 +223,7 @@ def test_nccl_carries_gradients_and_gloo_the_leaders_word(tmp_path, monkeypatch)
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", BUILT_IN_METHODS)
 def test_a_run_continues_in_another_precision_and_in_micro_batches(name, data_for, tmp_path):
     options = {"data": data_for(name), "preset": "smoke", "batch_size": 4, "out": tmp_path}
     hpc_retina.train(name, images=8, **options)

@@ -7,21 +7,22 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import has_progress, json_of, start, table_of, wait_for, write_files
+from support import has_progress, json_of, start, table_of, training_data, wait_for, write_files
 
 from hpc_retina import UserError, load_model, train
+from hpc_retina.registry import BUILT_IN_METHODS, method_spec, method_specs
 from hpc_retina.store.runs import read_metrics
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.tensors import read_tensors
 from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.tasks.synthesis.kaplan import KaplanGan, KaplanVae
 from hpc_retina.tasks.synthesis.vae import Vae, kl_divergence
 from hpc_retina.training import checkpoints
-from hpc_retina.training.data import choose_data, open_sets
+from hpc_retina.training.data import select_images
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import fit
 from hpc_retina.training.method import Sampler
-from hpc_retina.training.models import METHODS
-from hpc_retina.training.presets import CONFIGS, resolve_config
+from hpc_retina.training.presets import resolve_config
 
 
 def weights(run):
@@ -32,13 +33,20 @@ def stop_after(steps, run, method, data):
     config = resolve_config(method, "smoke", None, {})
     calls = iter(range(1, 10**6))
     chosen, distributed = (
-        choose_data(open_sets(config, [data], {}), config)[0],
+        training_data(method, config, data),
         DistributedContext(torch.device("cpu")),
     )
-    return fit(run, METHODS[method], config, chosen, distributed, lambda: next(calls) == steps)
+    return fit(
+        run,
+        method_spec(method).method_class(config),
+        config,
+        chosen,
+        distributed,
+        lambda: next(calls) == steps,
+    )
 
 
-@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("method", BUILT_IN_METHODS)
 def test_a_run_folder_explains_itself(method, trained):
     run = trained(method)
     assert tomllib.loads((run / "config.toml").read_text())["method"] == method
@@ -49,7 +57,7 @@ def test_a_run_folder_explains_itself(method, trained):
     assert not load_model(run).training
 
 
-@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("method", BUILT_IN_METHODS)
 def test_a_resumed_run_ends_with_the_weights_of_an_uninterrupted_one(method, data_for, tmp_path):
     data = data_for(method)
     assert stop_after(0, tmp_path / "whole", method, data)
@@ -110,14 +118,14 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_a_good_checkpoint(data, tmp_
     monkeypatch.setattr(Vae, "step", step)
     with pytest.raises(UserError, match=r"diverged(.|\n)*000000000128\.safetensors"):
         train("vae", data=data, preset="smoke", out=tmp_path)
-    tensors, _ = read_tensors(checkpoints.saved(tmp_path)[-1])
+    tensors, _ = read_tensors(checkpoints.saved(tmp_path)[-1], "checkpoint")
     assert all(tensor.isfinite().all() for tensor in tensors.values())
     assert not (tmp_path / "model.safetensors").exists()
     train("vae", data=data, preset="smoke", images=128, out=tmp_path)
     assert json_of(tmp_path / "run.json")["model_images"] == 128
 
 
-@pytest.mark.parametrize("method", [name for name in CONFIGS if name != "layers"])
+@pytest.mark.parametrize("method", [name for name in BUILT_IN_METHODS if name != "layers"])
 def test_no_test_image_is_read(method, data, tmp_path, monkeypatch):
     read, real_image = set(), ImageSet.image
     monkeypatch.setattr(ImageSet, "image", lambda s, at: read.add(at) or real_image(s, at))
@@ -176,7 +184,7 @@ def test_settings_come_from_the_preset_then_the_file_then_flags(tmp_path):
     assert (config.width, config.batch_size, config.seed) == (4, 3, 5)
 
 
-@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("method", BUILT_IN_METHODS)
 def test_a_runs_config_repeats_it(method, data_for, trained, tmp_path):
     config = trained(method) / "config.toml"
     again = train(method, data=data_for(method), config=config, out=tmp_path)
@@ -184,15 +192,18 @@ def test_a_runs_config_repeats_it(method, data_for, trained, tmp_path):
 
 
 def test_every_preset_is_valid():
-    for method, config in CONFIGS.items():
+    for method, config in ((spec.name, spec.config) for spec in method_specs()):
         assert {"default", "cpu", "smoke"} <= config.presets.keys()
         assert all(resolve_config(method, preset, None, {}) for preset in config.presets)
 
 
 def test_the_kaplan_networks_have_the_published_layers(data):
-    chosen = choose_data([ImageSet(data)], resolve_config("gan", "smoke", None, {}))[0]
+    chosen = select_images([ImageSet(data)], resolve_config("gan", "smoke", None, {}))[0]
     chosen = replace(chosen, train=replace(chosen.train, size=64))
-    gan, vae = (METHODS[m](resolve_config(m, "kaplan", None, {}), chosen) for m in ("gan", "vae"))
+    gan, vae = (
+        kind(resolve_config(m, "kaplan", None, {}), chosen)
+        for m, kind in (("gan", KaplanGan), ("vae", KaplanVae))
+    )
 
     def outputs(network):
         return [len(weight) for weight in network.parameters() if weight.ndim > 1]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import cli, has_progress, start, wait_for
 
-from hpc_retina.training.presets import CONFIGS
+from hpc_retina.registry import BUILT_IN_METHODS
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def stepped(data, scans, tmp_path_factory):
     return lambda method, rank, size: torch.load(out / f"{method}-{rank}-of-{size}.pt")
 
 
-@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("method", BUILT_IN_METHODS)
 def test_two_workers_hold_identical_parameters_and_statistics(method, stepped):
     torch.testing.assert_close(stepped(method, 0, 2)[1], stepped(method, 1, 2)[1], rtol=0, atol=0)
 

@@ -13,7 +13,7 @@ from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.trials import Trial, count_ended, trial_folder
 from hpc_retina.tasks.enhancement.method import EnhancerMethod
 from hpc_retina.tasks.synthesis.vae import Vae
-from hpc_retina.training.data import choose_data
+from hpc_retina.training.data import select_images
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.tune.trial import admit
 
@@ -110,7 +110,7 @@ def test_no_test_image_is_read(data, tmp_path, monkeypatch):
 
 def test_neither_doing_nothing_nor_inventing_wins(data):
     config = resolve_config("enhancer", "smoke", None, {})
-    method = EnhancerMethod(config, choose_data([ImageSet(data)], config)[0])
+    method = EnhancerMethod(config, select_images([ImageSet(data)], config)[0])
 
     def objective(change):
         change.device = torch.device("cpu")
@@ -126,11 +126,11 @@ def test_trials_that_diverge_or_run_out_of_memory_fail_alone(data, tmp_path, mon
     step = Vae.step
 
     def greedy(method, *arguments):
-        torch.empty(2**55 if method.config.rate == 0.002 else 1)
+        torch.empty(2**55 if method.config.lr == 0.002 else 1)
         return step(method, *arguments)
 
     monkeypatch.setattr(Vae, "step", greedy)
-    space = space_file(tmp_path, VAE + "space = { rate = [1e9, 0.002, 0.001] }")
+    space = space_file(tmp_path, VAE + "space = { lr = [1e9, 0.002, 0.001] }")
     trials = trials_of(tune(space, data=data, out=tmp_path / "out"))
     assert list(trials["state"]) == ["complete", "failed", "failed", "complete"]
     assert "diverged" in trials["cause"][1]

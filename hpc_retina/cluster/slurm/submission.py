@@ -17,7 +17,6 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from hpc_retina.cluster.array_jobs import Task, finalise_in_job
-from hpc_retina.cluster.attempts import JOB
 from hpc_retina.cluster.context import REQUEUE, JobContext
 from hpc_retina.cluster.distributed_jobs import NODES, run_distributed_on_slurm
 from hpc_retina.cluster.failures import REQUEUE_REFUSED
@@ -27,6 +26,7 @@ from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.config.profiles import Profile
 from hpc_retina.errors import UserError, describe
 from hpc_retina.store.atomic import digest
+from hpc_retina.store.manifests import JOB
 
 _SBATCH_VARIABLES = {
     "account": "SBATCH_ACCOUNT",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.audit import audit
@@ -103,9 +104,9 @@ class PhotographIngestion(Ingestion):
     def _conclude(self, table: pd.DataFrame, catalogue: Catalogue) -> list[str]:
         return audit(self.out, table, catalogue)
 
-    def _finish_set(self, notes: Sequence[str]) -> None:
+    def _finish_set(self, recipe: Recipe, notes: Sequence[str]) -> None:
         skipped = self.catalogue.skipped
-        finish_set(self.out, self.parts(), self.recipe(), notes=notes, skipped=skipped)
+        finish_set(self.out, self.parts(), recipe, notes=notes, skipped=skipped)
 
 
 def _annotation(data: bytes, field: Field, size: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.audit import audit_scans
@@ -110,6 +111,6 @@ class ScanIngestion(Ingestion):
         catalogue = replace(catalogue, problems=catalogue.problems + problems)
         return audit_scans(self.out, table, catalogue)
 
-    def _finish_set(self, notes: Sequence[str]) -> None:
+    def _finish_set(self, recipe: Recipe, notes: Sequence[str]) -> None:
         skipped = self.catalogue.skipped
-        finish_volume_set(self.out, self.parts(), self.recipe(), notes=notes, skipped=skipped)
+        finish_volume_set(self.out, self.parts(), recipe, notes=notes, skipped=skipped)

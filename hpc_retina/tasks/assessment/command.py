@@ -1,60 +1,42 @@
-"""`assess`: which kind of assessment a command asks for."""
+"""`assess`: choose the assessment that the sets call for, and start it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hpc_retina.cluster.attempts import JOB, RECIPE
-from hpc_retina.cluster.jobs import Job
 from hpc_retina.cluster.launch import launch
-from hpc_retina.console import say
+from hpc_retina.config.base import flag
+from hpc_retina.errors import UserError
+from hpc_retina.registry import ASSESSMENTS, AssessmentSpec, resolve
 from hpc_retina.store.formats import read_versioned
-from hpc_retina.store.manifests import SET
+from hpc_retina.store.manifests import SET, read_recipe
 from hpc_retina.tasks.assessment.config import AssessSettings
 
 
 def assess(sets: str | Path | Sequence[str | Path], **options: Any) -> Path:
     """Assess one set or several into the folder `out`. Keywords are the command's flags."""
     checked = AssessSettings.check({"sets": sets, **options})
-    known = (_holds_oct(path) for path in [*checked.sets, checked.reference] if path)
-    oct = next(
-        (answer for answer in known if answer is not None), not (checked.reference or checked.input)
-    )
-    checked.require("layers" if oct else "enhanced" if checked.input else "synthetic")
-    return launch(_of_layers(checked) if oct else _of_photographs(checked))
+    specs: list[AssessmentSpec] = [resolve(name) for name in ASSESSMENTS]
+    holds = _holds(checked)
+    chosen = next((spec for spec in specs if spec.applies(checked, holds)), None)
+    if chosen is None:
+        raise UserError("Give --reference for a synthetic set, or --input for an enhanced one.")
+    if len(checked.sets) > 1 and not chosen.several_sets:
+        raise UserError(f"{checked.sets[0]} is {chosen.subject}. Assess one such set at a time.")
+    for name in sorted(checked.model_fields_set - chosen.flags.model_fields.keys()):
+        if owners := [spec.subject for spec in specs if name in spec.flags.model_fields]:
+            raise UserError(
+                f"{flag(name)} is for {' or '.join(owners)}, and this is {chosen.subject}."
+            )
+    return launch(resolve(chosen.job_name)(checked))
 
 
-def _holds_oct(path: Path) -> bool | None:
-    """As far as the folder shows: its job may still be queued."""
-    if (path / SET).is_file():
-        return bool(read_versioned(path / SET)["kind"] != "images")
-    if (pinned := path / JOB / RECIPE).is_file():
-        recipe = read_versioned(pinned)
-        return recipe["command"] == "segment" or recipe["settings"].get("modality") == "oct"
-    return None
-
-
-# Each imports its own, since only photographs need torch.
-def _of_layers(options: AssessSettings) -> Job:
-    from hpc_retina.tasks.oct_thickness.assess import LayerAssessment
-    from hpc_retina.tasks.oct_thickness.foveas import read_foveas
-
-    return LayerAssessment(
-        options, read_foveas(options.fovea) if isinstance(options.fovea, Path) else []
-    )
-
-
-def _of_photographs(options: AssessSettings) -> Job:
-    if options.input:
-        from hpc_retina.tasks.enhancement.assess import EnhancementAssessment
-
-        return EnhancementAssessment(options)
-    from hpc_retina.store import pretrained
-    from hpc_retina.tasks.synthesis.assess import SynthesisAssessment
-
-    backbone = None
-    try:
-        backbone = pretrained.fetch(options.backbone) if options.features else None
-    except pretrained.Unreachable as error:
-        say(f"{error}\nGoing on without the figures that need it.")
-    return SynthesisAssessment(options, backbone)
+def _holds(options: AssessSettings) -> str:
+    """What the sets hold, as far as their folders show: their jobs may still be queued."""
+    for path in filter(None, [*options.sets, options.reference]):
+        if (path / SET).is_file():
+            return "photographs" if read_versioned(path / SET, "set")["kind"] == "images" else "oct"
+        if recipe := read_recipe(path):
+            is_oct = recipe["command"] == "segment" or recipe["settings"].get("modality") == "oct"
+            return "oct" if is_oct else "photographs"
+    return "photographs" if options.reference or options.input else "oct"

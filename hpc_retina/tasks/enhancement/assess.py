@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,12 +45,11 @@ class EnhancementAssessment(TableJob):
     @cached_property
     def runs(self) -> dict[str, Run]:
         paths = {name: getattr(self.options, name) for name in _GRADERS}
-        return {name: Run(path, methods=["grader"]) for name, path in paths.items() if path}
+        return {name: Run(path) for name, path in paths.items() if path}
 
     @cached_property
     def graders(self) -> dict[str, Grader]:
-        device = pick_device(exact=True)
-        return {name: model_of(run, Grader).to(device) for name, run in self.runs.items()}
+        return {name: model_of(run, Grader) for name, run in self.runs.items()}
 
     @cached_property
     def _positions(self) -> dict[str, dict[str, int]]:
@@ -62,17 +60,14 @@ class EnhancementAssessment(TableJob):
             for name, images in sets.items()
         }
 
-    def upstream(self) -> list[Path]:
-        paths = (getattr(self.options, name) for name in ("input", "reference", *_GRADERS))
-        return [*self.options.sets, *(path for path in paths if path)]
-
     def settings(self) -> dict[str, Any]:
         return {"where": self.options.where}
 
     def inputs(self) -> dict[str, Any]:
         for name, run in self.runs.items():
+            target = self.graders[name].target
             check_size(run, self.source)
-            if (target := run.manifest["recipe"]["settings"]["target"]) != _GRADERS[name]:
+            if target != _GRADERS[name]:
                 raise UserError(
                     f"{run.path} grades {target}, and {flag(name)} needs one that was trained "
                     f"with --target {_GRADERS[name]}."
@@ -131,6 +126,8 @@ class EnhancementAssessment(TableJob):
 
     def measure(self, source: int, shard: int) -> pd.DataFrame:
         table = self.source.shard_table(shard)
+        for grader in self.graders.values():
+            grader.to(pick_device(exact=True))
         # Labels and masks are the input's: a set that another tool enhanced may have none.
         before = self.partners["input"]
         known = before.table.loc[[self._positions["input"][name] for name in table["id"]]]

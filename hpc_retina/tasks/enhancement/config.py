@@ -1,12 +1,17 @@
+"""The settings of the enhancer, `degrade`, `enhance` and their assessment."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from hpc_retina.config.base import Location, Positional, Seed
-from hpc_retina.config.placement import SetCommand, Where
-from hpc_retina.training.config import FundusConfig
-from hpc_retina.training.objectives import PASSTHROUGH_DB
+from hpc_retina.config.base import Input, Location, Positional, Seed, Settings
+from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, TradeOff
+from hpc_retina.config.placement import PluginSettings, SetCommand, Where
+from hpc_retina.registry import AssessmentSpec
+
+PASSTHROUGH_DB = 35.0
+"""The PSNR at which good photographs count as having passed an enhancer nearly unchanged."""
 
 Widths = Annotated[list[PositiveInt], Field(min_length=1, max_length=8)]
 
@@ -16,7 +21,7 @@ class EnhancerConfig(FundusConfig):
 
     images: PositiveInt = 400_000
     batch_size: PositiveInt = 16
-    average_images: NonNegativeFloat = 8_000
+    ema_halflife: NonNegativeFloat = 8_000
 
     source: Where = {"quality": ["reject"]}  # noqa: RUF012
     """The poor photographs, as a filter. With two sets, input=1 is the first of --data."""
@@ -65,19 +70,20 @@ class EnhancerConfig(FundusConfig):
     """For both networks."""
     schedule: Literal["cosine", "step"] = "cosine"
     """`step` divides the rates by ten halfway."""
-    generator_rate: PositiveFloat = 5e-4
+    generator_lr: PositiveFloat = 5e-4
     """The generator's highest learning rate."""
-    critic_rate: PositiveFloat = 2e-4
+    critic_lr: PositiveFloat = 2e-4
     """The critic's highest learning rate."""
     least_passthrough_db: NonNegativeFloat = PASSTHROUGH_DB
     """In choosing the model to keep, each dB that good photographs fall below this costs one."""
 
+    preset_help: ClassVar = {"ote-gan": "OTE-GAN (Zhu et al. 2023), as published."}
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
         "ote-gan": {
             "size": 256,
             "images": 1_200_000,
-            "average_images": 0,
+            "ema_halflife": 0,
             "augment": "full",
             "generator": "residual",
             "widths": [80, 128, 176],
@@ -89,32 +95,32 @@ class EnhancerConfig(FundusConfig):
             "paired_weight": 0,
             "optimizer": "rmsprop",
             "schedule": "step",
-            "generator_rate": 5e-5,
-            "critic_rate": 1e-4,
+            "generator_lr": 5e-5,
+            "critic_lr": 1e-4,
             "least_passthrough_db": 0,
         },
         "cpu": {
             "size": 128,
             "images": 14_000,
             "batch_size": 8,
-            "average_images": 600,
+            "ema_halflife": 600,
             "validations": 7,
             "widths": [16, 32, 48, 64],
             "view": 32,
             "critic_widths": [8, 16, 32, 64, 64],
-            "generator_rate": 1.5e-3,
-            "critic_rate": 5e-4,
+            "generator_lr": 1.5e-3,
+            "critic_lr": 5e-4,
         },
         "smoke": {
             "images": 64,
             "batch_size": 4,
-            "average_images": 0,
+            "ema_halflife": 0,
             "validations": 2,
             "widths": [4, 8],
             "view": 16,
             "knots": 8,
             "critic_widths": [4, 8, 8],
-            "generator_rate": 2e-3,
+            "generator_lr": 2e-3,
         },
     }
 
@@ -122,7 +128,9 @@ class EnhancerConfig(FundusConfig):
 class DegradeSettings(SetCommand):
     """Spoil a set's photographs by a seeded model of poor light, blur and artefacts."""
 
-    data: Location
+    example = "--data sets/clinic --where quality=good --out sets/degraded"
+
+    data: Annotated[Location, Input]
     """The set to degrade."""
     kind: Literal["standard", "cataract", "blink"] = "standard"
     """`standard` is the published model. No enhancer is trained on the other two."""
@@ -130,10 +138,52 @@ class DegradeSettings(SetCommand):
     """An image's degradation depends only on its id and this seed."""
 
 
-class EnhanceSettings(SetCommand):
+class EnhanceSettings(PluginSettings, SetCommand):
     """Apply a trained enhancer to a set, at the set's own size."""
 
-    run: Annotated[Location, Positional]
+    example = "runs/enhancer --data sets/clinic --out sets/enhanced"
+
+    run: Annotated[Location, Positional, Input]
     """The folder that `train enhancer` wrote."""
-    data: Location
+    data: Annotated[Location, Input]
     """The set to enhance."""
+
+
+class EnhancementFlags(Settings):
+    """The flags of `assess` for an enhanced set."""
+
+    input: Annotated[Location | None, Input] = None
+    """Enhanced set: the set that was enhanced. Images are paired by id."""
+    quality_grader: Annotated[Location | None, Input] = None
+    """Enhanced set: a run of `train grader`, for the share of rejects that become good."""
+    dr_grader: Annotated[Location | None, Input] = None
+    """Enhanced set: a run of `train grader --target dr_grade`, for the effect on DR grading."""
+
+
+_GUARD = (
+    "on good validation photographs under cataract and blink, which training never uses. It is "
+    f"negative unless undegraded ones come out within {PASSTHROUGH_DB:g} dB"
+)
+ENHANCER = MethodSpec(
+    "enhancer",
+    EnhancerConfig,
+    "hpc_retina.tasks.enhancement.method:EnhancerMethod",
+    {
+        "restoration_db": Objective(1, f"the PSNR gained {_GUARD}", idle=0),
+        "restoration_ssim": Objective(1, f"the SSIM gained {_GUARD}", idle=0),
+    },
+    fixed_in_search=("size", "target"),
+    trade_off=TradeOff(
+        "passthrough_db",
+        "Fidelity: PSNR of good photographs to themselves (dB)",
+        "held_out_gain_db",
+        "Quality: gain (dB)",
+        x_needed=PASSTHROUGH_DB,
+    ),
+)
+ENHANCEMENT_ASSESSMENT = AssessmentSpec(
+    "an enhanced set, given with --input",
+    EnhancementFlags,
+    applies=lambda options, holds: options.input is not None,
+    job_name="tasks.enhancement.assess:EnhancementAssessment",
+)

@@ -1,17 +1,15 @@
 """`degrade`: a set's photographs, spoilt reproducibly."""
 
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.tasks.apply import DerivedSetJob
+from hpc_retina.tasks.apply import Batch, DerivedSetJob, Outputs
 from hpc_retina.tasks.enhancement.config import DegradeSettings
 from hpc_retina.tasks.enhancement.degradation import degrade_photograph
 
@@ -31,12 +29,6 @@ class DegradeJob(DerivedSetJob):
     def source(self) -> ImageSet:
         return ImageSet(self.options.data, self.options.where)
 
-    def upstream(self) -> list[Path]:
-        return [self.options.data]
-
-    def settings(self) -> dict[str, Any]:
-        return self.options.recorded("data")
-
     def inputs(self) -> dict[str, Any]:
         if "degradation" in self.source.shard_table(next(iter(self.source.shard_counts))):
             raise UserError(
@@ -45,10 +37,13 @@ class DegradeJob(DerivedSetJob):
             )
         return {"data": self.source.identity}
 
-    def change(
-        self, image: np.ndarray, mask: np.ndarray, row: Mapping[str, Any]
-    ) -> tuple[np.ndarray, Mapping[str, Any]]:
-        kind = self.options.kind
-        degraded, parameters = degrade_photograph(image, mask, kind, row["id"], self.options.seed)
-        columns = {f"degradation_{name}": value for name, value in parameters.items()}
-        return degraded, {"degradation": kind, **columns}
+    def transform(self, batch: Batch) -> Outputs:
+        kind, images = self.options.kind, []
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for image, mask, name in zip(batch.images, batch.masks, batch.rows["id"], strict=True):
+            degraded, parameters = degrade_photograph(image, mask, kind, name, self.options.seed)
+            images.append(degraded)
+            columns["degradation"].append(kind)
+            for parameter, value in parameters.items():
+                columns[f"degradation_{parameter}"].append(value)
+        return Outputs(images, columns=columns)

@@ -13,7 +13,7 @@ from hpc_retina.metrics.fidelity import psnr, ssim
 from hpc_retina.nn.augmentation import crop_and_rotate, flip
 from hpc_retina.nn.schedules import cosine, set_learning_rate, step_down
 from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.tasks.enhancement.config import EnhancerConfig
+from hpc_retina.tasks.enhancement.config import PASSTHROUGH_DB, EnhancerConfig
 from hpc_retina.tasks.enhancement.degradation import KINDS
 from hpc_retina.tasks.enhancement.losses import (
     TRANSPORT_COSTS,
@@ -30,9 +30,9 @@ from hpc_retina.tasks.enhancement.networks import (
 )
 from hpc_retina.tasks.enhancement.pairing import Pairing, select
 from hpc_retina.tasks.enhancement.random_degradation import random_degradation
+from hpc_retina.training.data import TrainingData
 from hpc_retina.training.devices import frozen, to_pictures, to_unit
-from hpc_retina.training.method import Method, Sampler, TrainingData
-from hpc_retina.training.objectives import PASSTHROUGH_DB
+from hpc_retina.training.method import Method, Sampler
 from hpc_retina.training.step import Losses, Step
 
 _VALIDATION_COUNT, _VALIDATION_BATCH = 256, 8
@@ -86,8 +86,8 @@ class EnhancerMethod(Method[EnhancerConfig, Enhancer]):
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
         config = self.config
         decay = (cosine if config.schedule == "cosine" else step_down)(step.progress)
-        set_learning_rate(self.optimizers["generator"], config.generator_rate * decay)
-        set_learning_rate(self.optimizers["critic"], config.critic_rate * decay)
+        set_learning_rate(self.optimizers["generator"], config.generator_lr * decay)
+        set_learning_rate(self.optimizers["critic"], config.critic_lr * decay)
         poor, poor_mask = self._augmented(batch, "sources", step)
         good, good_mask = self._augmented(batch, "targets", step)
         mix = step.uniform(1, 1, 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from hpc_retina.report.wording import interval, number, title
-from hpc_retina.training.objectives import PASSTHROUGH_DB
+from hpc_retina.tasks.enhancement.config import PASSTHROUGH_DB
 
 Judgement = Literal["helps", "safe", "unclear", "harms"]
 MIN_CONTRAST = 0.9

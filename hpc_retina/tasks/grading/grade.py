@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,15 @@ from hpc_retina.cluster.outputs import METRICS, REPORT, TableJob
 from hpc_retina.errors import UserError
 from hpc_retina.metrics.bootstrap import by_patient
 from hpc_retina.metrics.classification import Agreement
-from hpc_retina.metrics.leakage import SeenPatients
 from hpc_retina.report.wording import interval, title
-from hpc_retina.store.atomic import write_json
-from hpc_retina.store.formats import FORMAT
+from hpc_retina.store.formats import write_versioned
 from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.tables import class_name, labelled, write_csv
+from hpc_retina.tasks.apply import AppliesRun, read_batches
 from hpc_retina.tasks.grading.config import GradeSettings
 from hpc_retina.tasks.grading.networks import Grader
 from hpc_retina.tasks.grading.report import write_grading_report
-from hpc_retina.training.devices import pick_device
-from hpc_retina.training.models import model_of
 
 GRADES = "grades.csv"
 _BATCH = 16
@@ -48,47 +44,27 @@ def check_size(run: Run, images: ImageSet) -> None:
 
 
 @dataclass
-class GradeJob(TableJob):
+class GradeJob(AppliesRun[Grader], TableJob):
     options: GradeSettings
 
     command = "grade"
+    capability = Grader
     manifest = "grading.json"
-
-    @cached_property
-    def source(self) -> ImageSet:
-        return ImageSet(self.options.data, self.options.where)
-
-    @cached_property
-    def run(self) -> Run:
-        return Run(self.options.run, methods=["grader"])
-
-    @cached_property
-    def model(self) -> Grader:
-        return model_of(self.run, Grader).to(pick_device(exact=True))
 
     @property
     def _names(self) -> list[str]:
         return [class_name(self.model.target, label) for label in self.model.classes]
 
-    def upstream(self) -> list[Path]:
-        return [self.options.run, self.options.data]
-
-    def settings(self) -> dict[str, Any]:
-        return self.options.recorded("run", "data")
-
-    def inputs(self) -> dict[str, Any]:
+    def check(self, model: Grader) -> None:
         check_size(self.run, self.source)
-        return {"model": self.run.identity, "data": self.source.identity}
 
     def sources(self) -> list[ImageSet]:
         return [self.source]
 
     def measure(self, source: int, shard: int) -> pd.DataFrame:
         table = self.source.shard_table(shard)
-        batches = (table.index[start : start + _BATCH] for start in range(0, len(table), _BATCH))
-        odds = np.concatenate(
-            [self.model.probabilities([self.source.image(at) for at in batch]) for batch in batches]
-        )
+        batches = read_batches(self.source, shard, _BATCH)
+        odds = np.concatenate([self.model_on_device.probabilities([*b.images]) for b in batches])
         return pd.DataFrame(
             {
                 "id": table["id"].to_numpy(),
@@ -99,7 +75,7 @@ class GradeJob(TableJob):
 
     def conclude(self) -> dict[str, Any]:
         target, classes = self.model.target, self.model.classes
-        met, found = SeenPatients(self.source, [self.run]), Counter[Any]()
+        met, found = self.seen_patients, Counter[Any]()
         known: list[pd.DataFrame] = []
 
         def pieces() -> Iterator[pd.DataFrame]:
@@ -119,7 +95,7 @@ class GradeJob(TableJob):
         metrics = None
         if known:
             metrics = self._score(pd.concat(known))
-            write_json(self.out / METRICS, {"format": FORMAT, **metrics})
+            write_versioned(self.out / METRICS, "result", metrics)
             summary += metrics["notes"]
             summary += [f"{title(n)}: {interval(e)}" for n, e in metrics["scores"].items()]
         write_grading_report(self.out / REPORT, target, counts, metrics)

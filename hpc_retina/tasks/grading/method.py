@@ -18,8 +18,9 @@ from hpc_retina.store.tables import class_name
 from hpc_retina.tasks.grading.config import GraderConfig
 from hpc_retina.tasks.grading.networks import Dinov2Grader, Grader, ResNetGrader
 from hpc_retina.training.classes import Label, classes_of, describe_classes, of_classes
+from hpc_retina.training.data import TrainingData
 from hpc_retina.training.devices import to_unit
-from hpc_retina.training.method import Method, Sampler, TrainingData
+from hpc_retina.training.method import Method, Model, Sampler
 from hpc_retina.training.step import Losses, Step
 
 _VALIDATION_COUNT, _BATCH = 4096, 16
@@ -54,8 +55,7 @@ class GraderMethod(Method[GraderConfig, Grader]):
             self.model = self._on_dinov2(classes)
 
     def _on_dinov2(self, classes: Sequence[Label]) -> Dinov2Grader:
-        folder, size, train = self.data.pretrained, self.data.size, self.pools["train"]
-        assert folder
+        folder, size, train = self.data.pretrained["backbone"], self.data.size, self.pools["train"]
         grid = round(size / PATCH)
         model = Dinov2Grader(size, self.config.target, classes, published_shape(folder), grid)
         model.backbone.load_published(folder)
@@ -69,8 +69,12 @@ class GraderMethod(Method[GraderConfig, Grader]):
     @classmethod
     def check(cls, config: GraderConfig, data: TrainingData) -> list[str]:
         if data.pretrained:
-            published_shape(data.pretrained)
+            published_shape(data.pretrained["backbone"])
         return [describe_classes(data.train, config.target, "--target")]
+
+    def not_inherited(self, parent: Model) -> tuple[str, ...]:
+        same_task = all(parent.spec[key] == self.model.spec[key] for key in ("target", "classes"))
+        return () if same_task else ("head.",)
 
     def make_optimizers(self) -> dict[str, Optimizer]:
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -99,7 +103,7 @@ class GraderMethod(Method[GraderConfig, Grader]):
 
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
         config, model = self.config, self.model
-        set_learning_rate(self.optimizers["grader"], config.rate * cosine(step.progress))
+        set_learning_rate(self.optimizers["grader"], config.lr * cosine(step.progress))
         inputs = batch["features"] if self.frozen else to_unit(batch["images"])
         if self.turning and not self.frozen:
             inputs = crop_and_rotate(flip(inputs, step), step)

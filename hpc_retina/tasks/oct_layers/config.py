@@ -1,9 +1,11 @@
+"""The settings of `train layers`."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from hpc_retina.training.config import MethodConfig
+from hpc_retina.config.method import MethodConfig, MethodSpec, Objective
 
 
 class LayersConfig(MethodConfig):
@@ -12,7 +14,7 @@ class LayersConfig(MethodConfig):
     images: PositiveInt = 400_000
     """Length of training in crops of B-scans. Raising it continues a finished run."""
     batch_size: PositiveInt = 16
-    average_images: NonNegativeFloat = 4_000
+    ema_halflife: NonNegativeFloat = 4_000
 
     appearance: Literal["network", "patches"] = "network"
     """What finds boundaries in the image: a U-Net, or Rathke's Gaussians, which fit in one step."""
@@ -32,39 +34,48 @@ class LayersConfig(MethodConfig):
     """How many times the U-Net halves the rows."""
     crop_columns: Annotated[int, Field(ge=16)] = 256
     """Width of a training crop. Its height follows from the retina's thickness."""
-    rate: PositiveFloat = 3e-3
+    lr: PositiveFloat = 3e-3
     """The highest learning rate of AdamW."""
     weight_decay: NonNegativeFloat = 0.05
     """AdamW's pull of the weights towards zero."""
 
+    preset_help: ClassVar = {"rathke": "The patch model of Rathke et al. (2014), with no network."}
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
         "cpu": {
             "images": 10_000,
             "batch_size": 4,
-            "average_images": 400,
+            "ema_halflife": 400,
             "validations": 4,
             "width": 16,
             "crop_columns": 192,
-            "rate": 6e-3,
+            "lr": 6e-3,
         },
         "rathke": {
             "appearance": "patches",
             "coupling": 0.1,
             "adaptation": 0,
             "images": 16,
-            "average_images": 0,
+            "ema_halflife": 0,
             "validations": 1,
         },
         "smoke": {
             "images": 400,
             "batch_size": 4,
-            "average_images": 0,
+            "ema_halflife": 0,
             "validations": 2,
             "modes": 4,
             "width": 8,
             "depth": 2,
             "crop_columns": 48,
-            "rate": 2e-2,
+            "lr": 2e-2,
         },
     }
+
+
+LAYERS = MethodSpec(
+    "layers",
+    LayersConfig,
+    "hpc_retina.tasks.oct_layers.method:LayersMethod",
+    {"error_px": Objective(-1, "the mean unsigned boundary error on validation scans")},
+)

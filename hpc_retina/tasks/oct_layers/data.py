@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError
+from hpc_retina.metrics.leakage import overlaps
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable, columns_in_turn, frame_of
+from hpc_retina.training.data import TrainingData
 
 _MIN_COLUMNS = 4  # a scan with fewer drawn counts as unlabelled
 
@@ -135,3 +137,24 @@ def _common_order(orders: set[tuple[str, ...]]) -> tuple[str, ...]:
                 "Train on one kind, or ingest them with matching names."
             )
     return longest
+
+
+def select_scans(sets: Sequence[VolumeSet]) -> tuple[TrainingData, list[str]]:
+    """The train and val B-scans of `sets`, and sentences that count them."""
+    pool = ScanDataset.of(sets)
+    train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
+    met = overlaps(val.table, train.table["patient"], train.table["fingerprint"].unique())
+    data = TrainingData(train, val.subset(~met), pool.size)
+    tested = sum(int(one.table["scans"][one.table["split"] == "test"].sum()) for one in sets)
+    notes = [
+        f"Fitting on {train.describe()} and validating on {data.val.describe()}. "
+        f"The {tested:,} test scans are not read.",
+        f"Boundaries: {', '.join(pool.boundary_names)}. Scans: {pool.geometry}.",
+    ]
+    if met.any():
+        notes.append(
+            f"Val scans left out for sharing a patient or a scan with train: {met.sum():,}."
+        )
+    if not len(data.val):
+        notes.append("With no labelled val scan, nothing is validated and the last model is kept.")
+    return data, notes

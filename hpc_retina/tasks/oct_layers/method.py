@@ -1,6 +1,6 @@
 """Training a model of layers. The prior and the patches are fitted at once; the network steps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -14,11 +14,13 @@ from hpc_retina.errors import UserError
 from hpc_retina.nn.schedules import cosine, set_learning_rate
 from hpc_retina.store.pictures import overlay
 from hpc_retina.store.runs import MODEL
+from hpc_retina.store.sets import ShardedSet
 from hpc_retina.store.tensors import read_tensors, write_tensors
+from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.oct_layers import patches, shape_prior
 from hpc_retina.tasks.oct_layers.config import LayersConfig
 from hpc_retina.tasks.oct_layers.crops import crop_loss, crop_rows, random_crop, rarity
-from hpc_retina.tasks.oct_layers.data import Scan, ScanDataset
+from hpc_retina.tasks.oct_layers.data import Scan, ScanDataset, select_scans
 from hpc_retina.tasks.oct_layers.framing import frame_of
 from hpc_retina.tasks.oct_layers.model import (
     LayerModel,
@@ -27,7 +29,8 @@ from hpc_retina.tasks.oct_layers.model import (
     Segmented,
 )
 from hpc_retina.tasks.oct_layers.quality_control import calibrate
-from hpc_retina.training.method import Method, Sampler, TrainingData
+from hpc_retina.training.data import TrainingData
+from hpc_retina.training.method import Method, Model, Sampler
 from hpc_retina.training.step import Losses, Step
 
 # The most scans that each purpose reads, so that its cost does not grow with the set.
@@ -74,6 +77,20 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         counts = np.isfinite(drawn).sum(axis=0)
         self.model.judged.copy_(torch.tensor(counts >= _JUDGED_SHARE * counts.max(1)[:, None]))
         self.crop_shape = crop_rows(drawn), min(config.crop_columns, pool.geometry.columns)
+
+    @classmethod
+    def open_set(cls, path: Path, where: Mapping[str, Sequence[str]]) -> ShardedSet:
+        return VolumeSet(path, where).require("volumes")
+
+    @classmethod
+    def select_data(
+        cls, config: LayersConfig, sets: Sequence[VolumeSet]
+    ) -> tuple[TrainingData, list[str]]:
+        return select_scans(sets)
+
+    def not_inherited(self, parent: Model) -> tuple[str, ...]:
+        """Only the network is fine-tuned. Everything else is fitted to the new scans."""
+        return tuple(name for name in self.model.state_dict() if not name.startswith("network."))
 
     @classmethod
     def check(cls, config: LayersConfig, data: TrainingData[ScanDataset]) -> list[str]:
@@ -157,7 +174,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
         if not isinstance(self.model, NetworkSegmenter):
             return {"prior_residual_px": self.model.variance.sqrt().float()}
-        set_learning_rate(self.optimizers["network"], self.config.rate * cosine(step.progress))
+        set_learning_rate(self.optimizers["network"], self.config.lr * cosine(step.progress))
         network = self.model.network
 
         def objective(rows: slice) -> tuple[Tensor, Losses]:
@@ -189,7 +206,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
     @classmethod
     def conclude(cls, run: Path, data: TrainingData[ScanDataset]) -> list[str]:
         """Calibrate the quality score, and store that in the model."""
-        weights, header = read_tensors(run / MODEL)
+        weights, header = read_tensors(run / MODEL, "model")
         (kind,) = (one for one in cls.models if one.architecture == header["architecture"])
         model = kind(**header["spec"]).eval()
         model.load_state_dict(weights)
@@ -198,7 +215,9 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
             pools["train"] = data.train
         found = {name: _segmented(model, pool, _CALIBRATION_SCANS) for name, pool in pools.items()}
         usual = calibrate([one.evidence for pairs in found.values() for _, one in pairs])
-        write_tensors(run / MODEL, weights, header | {"spec": header["spec"] | {"usual": usual}})
+        write_tensors(
+            run / MODEL, "model", weights, header | {"spec": header["spec"] | {"usual": usual}}
+        )
         counts = " and ".join(f"{len(pairs)} {name}" for name, pairs in found.items() if pairs)
         return [f"The quality score is calibrated on {counts} scans."]
 

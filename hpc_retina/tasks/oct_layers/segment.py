@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError
@@ -56,7 +57,7 @@ class SegmentLayersJob(SetJob):
     @cached_property
     def runs(self) -> list[Run]:
         """The run, or none for the published model, whose patients are nobody else's."""
-        return [] if self._published else [Run(self.options.run, methods=["layers"])]
+        return [] if self._published else [Run(self.options.run)]
 
     @cached_property
     def model(self) -> LayerModel:
@@ -75,9 +76,6 @@ class SegmentLayersJob(SetJob):
 
     def upstream(self) -> list[Path]:
         return [self.options.data] if self._published else [self.options.run, self.options.data]
-
-    def settings(self) -> dict[str, Any]:
-        return self.options.recorded("run", "data")
 
     def inputs(self) -> dict[str, Any]:
         self._refuse_unsuitable()
@@ -147,7 +145,7 @@ class SegmentLayersJob(SetJob):
             for position, seen in zip(table.index, self._seen.among(table), strict=True):
                 shard.add(segmented(self.model, self.source.volume(position), seen))
 
-    def finish(self) -> None:
+    def finish(self, recipe: Recipe) -> None:
         flagged = seen = 0
         for part in self.parts():
             with open_shard(part) as file:
@@ -160,7 +158,7 @@ class SegmentLayersJob(SetJob):
         if seen:
             notes.append(f"Volumes of patients that the model has met, never scored: {seen:,}.")
         notes += self._notes()
-        finish_volume_set(self.out, self.parts(), self.recipe(), source=self.source, notes=notes)
+        finish_volume_set(self.out, self.parts(), recipe, source=self.source, notes=notes)
 
 
 def segmented(model: LayerModel, volume: Volume, seen_by_model: bool = False) -> Volume:

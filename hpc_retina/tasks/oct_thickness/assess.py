@@ -24,7 +24,7 @@ from hpc_retina.store.volumes import SEEN_BY_MODEL, Spacing, Volume, VolumeSet, 
 from hpc_retina.tasks.assessment.config import AssessSettings
 from hpc_retina.tasks.oct_thickness import circles, etdrs
 from hpc_retina.tasks.oct_thickness.cohort import ERRORS, Cohort
-from hpc_retina.tasks.oct_thickness.foveas import FoveaRow, match_foveas
+from hpc_retina.tasks.oct_thickness.foveas import FoveaRow, match_foveas, read_foveas
 from hpc_retina.tasks.oct_thickness.measurement import (
     Row,
     measure_errors,
@@ -65,6 +65,11 @@ _DEGREES = [f"deg_{at}" for at in range(0, 360, circles.PROFILE_STEP)]
 _NOT_REPEATED = {"laterality", "rows", "columns", "labelled_scans", "fingerprint", *Spacing._fields}
 _SHOWN, _SHOWN_OF_A_VOLUME = 12, 2
 _VOLUME_BYTES, _REPORT_BYTES = 400_000, 8 * 10**6
+
+
+def make_job(options: AssessSettings) -> "LayerAssessment":
+    foveas = read_foveas(options.fovea) if isinstance(options.fovea, Path) else []
+    return LayerAssessment(options, foveas)
 
 
 @dataclass

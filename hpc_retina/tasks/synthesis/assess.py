@@ -12,8 +12,10 @@ import pandas as pd
 
 from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob
 from hpc_retina.cluster.versions import installed
+from hpc_retina.console import say
 from hpc_retina.errors import UserError
 from hpc_retina.nn.dinov2 import SIDE, Features
+from hpc_retina.store import pretrained
 from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.pictures import resize
 from hpc_retina.store.runs import PATIENT_DATA, SCREEN
@@ -44,6 +46,15 @@ PAIRS = f"{PATIENT_DATA}/closest_pairs.html"
 _PAIR_COUNT, _GRID_COUNT, _BATCH = 16, 24, 64
 _MEASURES = [*COLUMNS, *VESSEL_MEASURES]
 _INTERNAL = ["position", "patient", "patient_known", "sampled", "features", "closest"]
+
+
+def make_job(options: AssessSettings) -> "SynthesisAssessment":
+    backbone = None
+    try:
+        backbone = pretrained.fetch(options.backbone) if options.features else None
+    except pretrained.Unreachable as error:
+        say(f"{error}\nGoing on without the figures that need it.")
+    return SynthesisAssessment(options, backbone)
 
 
 @dataclass
@@ -86,10 +97,6 @@ class SynthesisAssessment(TableJob):
 
     def sources(self) -> list[ImageSet]:
         return [*(one.images for one in self.evaluated_sets), self._reference[0]]
-
-    def upstream(self) -> list[Path]:
-        assert self.options.reference
-        return [*self.options.sets, self.options.reference, *self.options.runs]
 
     def settings(self) -> dict[str, Any]:
         return {"where": self.options.where, "sample": self.options.sample}
@@ -180,9 +187,9 @@ class SynthesisAssessment(TableJob):
             key = images.manifest["shards"][shard]["sha256"], images.shard_start(shard), size
             values[cached] = remembered(cache, [installed(), key], positions, measures)
             found = remembered(
-                cache, [network.identity, SIDE, key], positions, lambda at: network.of(pictures(at))
+                cache, [network.cache_key, key], positions, lambda at: network.of(pictures(at))
             )
-            vectors[cached] = pd.Series(found.tolist(), rows.index[cached])
+            vectors[cached] = pd.Series(list(found), rows.index[cached], dtype=object)
         return pd.DataFrame(values, columns=_MEASURES).assign(features=vectors)
 
     def conclude(self) -> dict[str, Any]:

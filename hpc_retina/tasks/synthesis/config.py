@@ -1,3 +1,5 @@
+"""The settings of the GAN, the VAE, `generate` and their assessment."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,16 +13,28 @@ from pydantic import (
     PositiveInt,
 )
 
-from hpc_retina.config.base import Location, Positional, Seed, plain_name
-from hpc_retina.config.placement import Command
-from hpc_retina.training.config import FundusConfig
+from hpc_retina.config.base import (
+    BACKBONE,
+    Input,
+    Location,
+    OneOrMany,
+    Positional,
+    Seed,
+    Settings,
+    plain_name,
+)
+from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, Pretrained
+from hpc_retina.config.placement import Command, PluginSettings
+from hpc_retina.registry import AssessmentSpec
 
 
 class SynthesisConfig(FundusConfig):
     """The settings that GANs and VAEs share."""
 
+    not_in_kaplan: ClassVar[tuple[str, ...]] = ("depth", "detail_gain")
+
     architecture: Literal["retina", "kaplan"] = "retina"
-    """`kaplan` is the published baseline, with its own step; it reads few of these settings."""
+    """`retina` is built for fundus photographs. `kaplan` is the published baseline."""
     condition: Annotated[str, AfterValidator(plain_name)] | None = None
     """A label column, such as dr_grade, whose classes `generate` can then be asked for."""
     latent_size: PositiveInt = 64
@@ -31,18 +45,29 @@ class SynthesisConfig(FundusConfig):
     """Residual blocks at each level."""
     detail_gain: NonNegativeFloat = 40
     """How much the fine detail that holds the vessels is magnified, to make it count."""
-    backbone: str | None = None
+    backbone: Annotated[str | None, Pretrained] = None
     """DINOv2's weights, such as facebook/dinov2-small. With them, KID chooses the model to keep."""
 
-    def pretrained(self) -> str | None:
-        return self.backbone
+    @property
+    def variant(self) -> str | None:
+        return "kaplan" if self.architecture == "kaplan" else None
+
+    def unused_settings(self) -> dict[str, str]:
+        return dict.fromkeys(self.not_in_kaplan if self.variant else (), "--architecture kaplan")
 
 
 class GanConfig(SynthesisConfig):
-    """A generative adversarial network that draws synthetic photographs."""
+    """A generative adversarial network (GAN) that generates synthetic photographs."""
+
+    not_in_kaplan = (
+        *SynthesisConfig.not_in_kaplan,
+        *("discriminator_width", "discriminator_depth", "loss", "augment", "adam_beta1"),
+        *("penalty_weight", "penalty_interval"),
+    )
+    preset_help: ClassVar = {"kaplan": "The DCGAN of Kaplan (2017), as published."}
 
     images: PositiveInt = 4_000_000
-    average_images: NonNegativeFloat = 20_000
+    ema_halflife: NonNegativeFloat = 20_000
 
     discriminator_width: PositiveInt = 64
     """The discriminator's channels at its finest level."""
@@ -56,11 +81,11 @@ class GanConfig(SynthesisConfig):
     """The penalty is applied every this many steps, at as many times its weight."""
     augment: Annotated[float, Field(ge=0, le=2)] = 1
     """Strength of the differentiable augmentation of all that the discriminator sees."""
-    generator_rate: PositiveFloat = 2e-4
+    generator_lr: PositiveFloat = 2e-4
     """The generator's highest learning rate."""
-    discriminator_rate: PositiveFloat = 2e-4
+    discriminator_lr: PositiveFloat = 2e-4
     """The discriminator's highest learning rate."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Adam's first beta, for both."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -69,29 +94,29 @@ class GanConfig(SynthesisConfig):
             "architecture": "kaplan",
             "size": 64,
             "images": 2_560_000,
-            "average_images": 0,
+            "ema_halflife": 0,
             "latent_size": 100,
             "width": 32,
-            "generator_rate": 1e-3,
-            "discriminator_rate": 1e-3,
+            "generator_lr": 1e-3,
+            "discriminator_lr": 1e-3,
         },
         "cpu": {
             "size": 64,
             "images": 180_000,
             "batch_size": 16,
-            "average_images": 3_000,
+            "ema_halflife": 3_000,
             "validations": 10,
             "width": 32,
             "depth": 0,
             "discriminator_width": 24,
             "discriminator_depth": 0,
-            "generator_rate": 8e-4,
-            "discriminator_rate": 8e-4,
+            "generator_lr": 8e-4,
+            "discriminator_lr": 8e-4,
         },
         "smoke": {
             "images": 256,
             "batch_size": 8,
-            "average_images": 0,
+            "ema_halflife": 0,
             "validations": 2,
             "width": 4,
             "depth": 0,
@@ -102,14 +127,16 @@ class GanConfig(SynthesisConfig):
 
 
 class VaeConfig(SynthesisConfig):
-    """A variational autoencoder that draws synthetic photographs."""
+    """A variational autoencoder (VAE) that generates synthetic photographs."""
+
+    preset_help: ClassVar = {"kaplan": "The dense VAE of Kaplan (2017), as published."}
 
     images: PositiveInt = 2_000_000
-    average_images: NonNegativeFloat = 10_000
+    ema_halflife: NonNegativeFloat = 10_000
 
     kl_weight: PositiveFloat = 4
     """Beta at 64 px; it is scaled by the area. More keeps codes nearer the prior, and blurs."""
-    rate: PositiveFloat = 4e-4
+    lr: PositiveFloat = 4e-4
     """The highest learning rate."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -119,25 +146,25 @@ class VaeConfig(SynthesisConfig):
             "size": 64,
             "images": 7_000_000,
             "batch_size": 100,
-            "average_images": 0,
+            "ema_halflife": 0,
             "latent_size": 2,
             "width": 512,
             "kl_weight": 1,
-            "rate": 1e-3,
+            "lr": 1e-3,
         },
         "cpu": {
             "size": 64,
             "images": 50_000,
-            "average_images": 2_000,
+            "ema_halflife": 2_000,
             "validations": 5,
             "width": 24,
             "depth": 0,
-            "rate": 1.5e-3,
+            "lr": 1.5e-3,
         },
         "smoke": {
             "images": 256,
             "batch_size": 8,
-            "average_images": 0,
+            "ema_halflife": 0,
             "validations": 2,
             "width": 4,
             "depth": 0,
@@ -159,10 +186,12 @@ def _parse_mix(value: Any) -> Any:
     return {str(k).lower(): v for k, v in value.items()} if isinstance(value, dict) else value
 
 
-class GenerateSettings(Command):
+class GenerateSettings(PluginSettings, Command):
     """Draw a synthetic set from a trained GAN or VAE."""
 
-    run: Annotated[Location, Positional]
+    example = "runs/gan --count 10000 --out sets/synthetic"
+
+    run: Annotated[Location, Positional, Input]
     """The folder that `train gan` or `train vae` wrote."""
     count: Annotated[int, Field(gt=0, le=100_000_000)]
     """How many images to draw."""
@@ -174,3 +203,54 @@ class GenerateSettings(Command):
     """Redraw near-copies of training images. Without it, a set may show patients."""
     shard_size: PositiveInt = 1000
     """Images per shard."""
+
+
+class SynthesisFlags(Settings):
+    """The flags of `assess` for synthetic sets."""
+
+    runs: Annotated[list[Location], OneOrMany, Input] = []  # noqa: RUF012
+    """Synthetic sets: the runs that generated them, if those have been moved."""
+    backbone: str = BACKBONE
+    """Synthetic sets: DINOv2's weights, as a name on Hugging Face or a folder."""
+    features: bool = True
+    """Synthetic sets: measure the distances that need those weights."""
+    cache: Location | None = None
+    """Synthetic sets: where features are cached (default: ~/.cache/hpc-retina/features)."""
+    sample: Annotated[int, Field(ge=12, le=50_000)] = 5000
+    """Synthetic sets: how many images of each set the metrics use. All are screened for copies."""
+
+
+SYNTHESIS_OBJECTIVES = {
+    "kid": Objective(
+        -1,
+        "KID between samples and validation images, on DINOv2's features",
+        settings={"backbone": BACKBONE},
+    ),
+    "distance": Objective(
+        -1, "the energy distance in colour and vessel pattern between samples and validation images"
+    ),
+}
+_FIXED_IN_SEARCH = ("size", "condition", "backbone")
+GAN = MethodSpec(
+    "gan",
+    GanConfig,
+    "hpc_retina.tasks.synthesis.gan:Gan",
+    SYNTHESIS_OBJECTIVES,
+    variants={"kaplan": "hpc_retina.tasks.synthesis.kaplan:KaplanGan"},
+    fixed_in_search=_FIXED_IN_SEARCH,
+)
+VAE = MethodSpec(
+    "vae",
+    VaeConfig,
+    "hpc_retina.tasks.synthesis.vae:Vae",
+    SYNTHESIS_OBJECTIVES,
+    variants={"kaplan": "hpc_retina.tasks.synthesis.kaplan:KaplanVae"},
+    fixed_in_search=_FIXED_IN_SEARCH,
+)
+SYNTHESIS_ASSESSMENT = AssessmentSpec(
+    "a synthetic set",
+    SynthesisFlags,
+    applies=lambda options, holds: options.reference is not None,
+    job_name="tasks.synthesis.assess:make_job",
+    several_sets=True,
+)

@@ -29,7 +29,7 @@ def open_evaluated_sets(
     paths: Sequence[Path], where: Where, given: Sequence[Path]
 ) -> list[EvaluatedSet]:
     """Of `where`, a synthetic set takes only what concerns the column that it was drawn by."""
-    offered = [Run(path, methods=("gan", "vae")) for path in given]
+    offered = [Run(path) for path in given]
     evaluated_sets: list[EvaluatedSet] = []
     for number, path in enumerate(paths, 1):
         origin = read_manifest(path)["synthetic"]

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError, suggest
@@ -46,7 +46,7 @@ class GenerateJob(SetJob):
 
     @cached_property
     def run(self) -> Run:
-        return Run(self.options.run, methods=("gan", "vae"))
+        return Run(self.options.run)
 
     @cached_property
     def drawer(self) -> ScreenedModel:
@@ -90,16 +90,13 @@ class GenerateJob(SetJob):
             raise UserError("--mix: give each class once, and at least one a weight above 0.")
         return weights
 
-    def upstream(self) -> Sequence[Path]:
-        return [self.options.run]
-
     def settings(self) -> dict[str, Any]:
         if self.shard_count() > MAX_SHARDS:
             raise UserError(
                 f"That makes {self.shard_count():,} shards, and the limit is {MAX_SHARDS:,}. "
                 "Raise --shard-size."
             )
-        return self.options.recorded("run")
+        return super().settings()
 
     def inputs(self) -> dict[str, Any]:
         return {"model": self.run.identity}
@@ -144,7 +141,7 @@ class GenerateJob(SetJob):
         drawn = {model.condition: model.classes[label]} if model.condition else {}
         return {**row, "quality": UNKNOWN, "dr_grade": UNKNOWN, **drawn}
 
-    def finish(self) -> None:
+    def finish(self, recipe: Recipe) -> None:
         redrawn = 0
         for shard in self.parts():
             with open_shard(shard) as file:
@@ -158,4 +155,4 @@ class GenerateJob(SetJob):
             "condition": self.drawer.model.condition,
             "redrawn": redrawn,
         }
-        finish_set(self.out, self.parts(), self.recipe(), synthetic=origin, notes=[note])
+        finish_set(self.out, self.parts(), recipe, synthetic=origin, notes=[note])

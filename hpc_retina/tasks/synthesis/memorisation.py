@@ -81,23 +81,38 @@ class Screen:
     calibration: str = ""
 
     @classmethod
-    def of(cls, train: ImageDataset, val: ImageDataset) -> "Screen":
-        """Its threshold is a score that nearly all of other patients' images stay below."""
+    def of(
+        cls, train: ImageDataset, val: ImageDataset, inherited: "Screen | None" = None
+    ) -> "Screen":
+        """A screen for `train`, and for the images of an `inherited` screen.
+
+        Its threshold is a score that nearly all of the `val` images stay below.
+        """
         batches = map(train.pictures, train.spread(len(train), _BATCH))
         spectra = torch.cat([torch.view_as_real(patterns(batch)).half() for batch in batches])
         screen = cls(spectra, list(train.table["id"]))
+        screen._calibrate(val)
+        if inherited:  # after calibrating, since the parent may have trained on these val images
+            screen = cls(
+                torch.cat([spectra, inherited.spectra]),
+                [*screen.ids, *inherited.ids],
+                min(screen.threshold, inherited.threshold),
+                screen.calibration,
+            )
+        return screen
+
+    def _calibrate(self, val: ImageDataset) -> None:
         if len(val) < _MIN_CALIBRATION:
-            screen.calibration = f"a fixed one, as there are only {len(val)} val images"
-            return screen
+            self.calibration = f"a fixed one, as there are only {len(val)} val images"
+            return
         held_out = val.spread(_CALIBRATION_COUNT, _BATCH)
-        scores = np.concatenate([screen.closest(val.pictures(rows))[0] for rows in held_out])
+        scores = np.concatenate([self.closest(val.pictures(rows))[0] for rows in held_out])
         # Poor photographs from one camera match by the dirt on its lens. Such outliers must not
         # lift the threshold: a false alarm costs a redraw, and a miss costs a patient's privacy.
         median, usual, highest = np.quantile(scores, (0.5, 0.9, _QUANTILE))
         fence = median + _FENCE * (usual - median)
-        screen.threshold = float(np.clip(min(highest, fence), *_THRESHOLD_RANGE))
-        screen.calibration = f"calibrated on {len(scores):,} val images"
-        return screen
+        self.threshold = float(np.clip(min(highest, fence), *_THRESHOLD_RANGE))
+        self.calibration = f"calibrated on {len(scores):,} val images"
 
     def describe(self) -> str:
         return (
@@ -125,9 +140,9 @@ class Screen:
 
     def save(self, path: Path) -> None:
         facts = {"ids": self.ids, "threshold": self.threshold, "calibration": self.calibration}
-        write_tensors(path, {"spectra": self.spectra}, {"screen": facts})
+        write_tensors(path, "screen", {"spectra": self.spectra}, {"screen": facts})
 
     @classmethod
     def load(cls, path: Path) -> "Screen":
-        tensors, header = read_tensors(path)
+        tensors, header = read_tensors(path, "screen")
         return cls(tensors["spectra"], **header["screen"])

@@ -1,13 +1,14 @@
-"""What training a GAN and training a VAE share: their data, their validation and their screen."""
+"""What generative methods share: their batches, their validation and their near-copy screen."""
 
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 
+from hpc_retina.config.method import FundusConfig
 from hpc_retina.errors import UserError
 from hpc_retina.metrics.distributions import kernel_distance
 from hpc_retina.nn.dinov2 import features, published
@@ -24,13 +25,15 @@ from hpc_retina.tasks.synthesis.memorisation import Screen
 from hpc_retina.tasks.synthesis.model import GenerativeModel
 from hpc_retina.tasks.synthesis.networks import LAYOUTS, Layout, RetinaDecoder
 from hpc_retina.training.classes import classes_of, describe_classes, of_classes
+from hpc_retina.training.data import TrainingData
 from hpc_retina.training.devices import to_unit
-from hpc_retina.training.method import Method, Sampler, TrainingData
+from hpc_retina.training.method import Method, Model, Sampler
 
 SAMPLE_COUNT = 32
 COLLAPSED_VARIETY = 0.5
 _VALIDATION_COUNT, _KID_COUNT, _MIN_TO_CHOOSE = 512, 256, 30
 
+FundusConfigT = TypeVar("FundusConfigT", bound=FundusConfig)
 SynthesisConfigT = TypeVar("SynthesisConfigT", bound=SynthesisConfig)
 
 
@@ -59,14 +62,25 @@ class Examples:
         return {"images": images, "masks": masks, "discs": discs, "labels": self.labels[rows]}
 
 
-class SynthesisMethod(Method[SynthesisConfigT, GenerativeModel]):
-    def __init__(self, config: SynthesisConfigT, data: TrainingData) -> None:
+class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
+    """A method whose model generates photographs.
+
+    It reads the batches, validates samples against real photographs, and builds the near-copy
+    screen. A subclass supplies `model`, the optimisers and the step.
+    """
+
+    caption = "Synthetic images, from the same noise each time. They are not screened for copies."
+    aligns_eyes: ClassVar[bool] = False
+    """Whether batches are mirrored so that every optic disc is on the left."""
+
+    def __init__(
+        self, config: FundusConfigT, data: TrainingData, column: str | None = None
+    ) -> None:
+        """`column` holds the classes of a conditional model."""
         super().__init__(config, data)
-        column, self.baseline = config.condition, config.architecture == "kaplan"
         classes = classes_of(data.train, column, "--condition") if column else []
-        self.examples, self.val = (
-            Examples(pool, column, classes, not self.baseline) for pool in (data.train, data.val)
-        )
+        self.examples = Examples(data.train, column, classes, self.aligns_eyes)
+        self.val = Examples(data.val, column, classes, self.aligns_eyes)
         self._real_features: np.ndarray | None = None
         self.area = (data.size / 64) ** 2
         """Terms that sum over pixels grow by this, and so must the weights set against them."""
@@ -76,21 +90,6 @@ class SynthesisMethod(Method[SynthesisConfigT, GenerativeModel]):
             "classes": classes,
             "counts": counts,
         }
-
-    def adapt(self, decoder: RetinaDecoder) -> None:
-        rows = np.linspace(0, len(self.examples.pool) - 1, LAYOUTS).round().astype(int)
-        batch = {name: torch.from_numpy(array) for name, array in self.examples.read(rows).items()}
-        decoder.adapt(to_unit(batch["images"]), Layout.of(batch))
-
-    @classmethod
-    def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
-        if not config.condition:
-            return []
-        if config.condition == "laterality":
-            raise UserError("Synthetic images are mirrored at random, so they have no laterality.")
-        if config.architecture == "kaplan":
-            raise UserError("The published networks take no --condition. Use another --preset.")
-        return [describe_classes(data.train, config.condition, "--condition")]
 
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
         return self.examples.read(sampler.rows(len(self.examples.pool)))
@@ -110,12 +109,11 @@ class SynthesisMethod(Method[SynthesisConfigT, GenerativeModel]):
             [handcrafted_features(model.sample(range(n, n + SAMPLE_COUNT))) for n in starts]
         )
         measures = {"distance": energy_distance(fake, real), "variety": variety(fake, real)}
-        return measures | ({"kid": self._kid(model)} if self.data.pretrained else {})
+        return measures | ({"kid": self._kid(model)} if "backbone" in self.data.pretrained else {})
 
     def _kid(self, model: GenerativeModel) -> float:
-        assert self.data.pretrained
         # Loaded each time: as an attribute it would be in every checkpoint, and hold the GPU.
-        network, val = published(self.data.pretrained, model.device), self.val.pool
+        network, val = published(self.data.pretrained["backbone"], model.device), self.val.pool
         batches = val.spread(_KID_COUNT, SAMPLE_COUNT)
         if self._real_features is None:
             pictures = (one for b in batches for one in val.pictures(b))
@@ -125,8 +123,7 @@ class SynthesisMethod(Method[SynthesisConfigT, GenerativeModel]):
         return kernel_distance(fake.numpy(), self._real_features)
 
     def score(self, measures: Mapping[str, float]) -> float | None:
-        # The published recipes keep their last model.
-        choosing = not self.baseline and len(self.val.pool) >= _MIN_TO_CHOOSE
+        choosing = len(self.val.pool) >= _MIN_TO_CHOOSE
         return measures.get("kid", measures["distance"]) if choosing else None
 
     @classmethod
@@ -140,6 +137,47 @@ class SynthesisMethod(Method[SynthesisConfigT, GenerativeModel]):
 
     @classmethod
     def conclude(cls, run: Path, data: TrainingData) -> list[str]:
-        screen = Screen.of(data.train, data.val)
+        """Build the near-copy screen. A fine-tuned model can copy its parent's patients too."""
+        inherited = None
+        if data.parent:
+            if not (data.parent.path / SCREEN).exists():
+                return [
+                    "The --init run has no near-copy screen, so copies of its patients cannot be "
+                    "found. `generate` needs --no-screen."
+                ]
+            inherited = Screen.load(data.parent.path / SCREEN)
+        screen = Screen.of(data.train, data.val, inherited)
         screen.save(run / SCREEN)
         return [screen.describe()]
+
+    def samples(self, model: GenerativeModel) -> np.ndarray:
+        return model.sample(range(SAMPLE_COUNT))
+
+
+class DecoderMethod(SynthesisMethod[SynthesisConfigT]):
+    """What our GAN and our VAE share: both train a `RetinaDecoder`."""
+
+    models = (RetinaDecoder,)
+    aligns_eyes = True
+    model: RetinaDecoder
+
+    def __init__(self, config: SynthesisConfigT, data: TrainingData, batch_norm: bool) -> None:
+        super().__init__(config, data, config.condition)
+        shape = data.size, config.latent_size, config.width, config.depth
+        self.model = RetinaDecoder(*shape, batch_norm, **self.class_spec)
+        rows = np.linspace(0, len(self.examples.pool) - 1, LAYOUTS).round().astype(int)
+        batch = {name: torch.from_numpy(array) for name, array in self.examples.read(rows).items()}
+        self.model.adapt(to_unit(batch["images"]), Layout.of(batch))
+
+    @classmethod
+    def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
+        if not config.condition:
+            return []
+        if config.condition == "laterality":
+            raise UserError("Synthetic images are mirrored at random, so they have no laterality.")
+        return [describe_classes(data.train, config.condition, "--condition")]
+
+    def not_inherited(self, parent: Model) -> tuple[str, ...]:
+        layouts = ("known_fields", "known_discs")
+        same_classes = all(parent.spec[k] == self.model.spec[k] for k in ("condition", "classes"))
+        return layouts if same_classes else (*layouts, "embedding.")

@@ -1,22 +1,22 @@
-"""Training a variational autoencoder: ours, with a calibrated decoder, or Kaplan's."""
+"""Training our variational autoencoder (VAE)."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from hpc_retina.nn.schedules import cosine, set_learning_rate
 from hpc_retina.tasks.synthesis.config import VaeConfig
-from hpc_retina.tasks.synthesis.kaplan import KaplanAutoencoder
-from hpc_retina.tasks.synthesis.method import SynthesisMethod
+from hpc_retina.tasks.synthesis.method import DecoderMethod, Examples
 from hpc_retina.tasks.synthesis.model import GenerativeModel
-from hpc_retina.tasks.synthesis.networks import Layout, RetinaDecoder, Trunk, view
+from hpc_retina.tasks.synthesis.networks import Layout, Trunk, view
+from hpc_retina.training.data import TrainingData
 from hpc_retina.training.devices import to_pictures, to_unit
-from hpc_retina.training.method import TrainingData
 from hpc_retina.training.step import Losses, Step
 
 _ROW = 8
@@ -38,67 +38,22 @@ def calibrated_error(errors: Tensor, usual: Tensor) -> Tensor:
     return (errors[:-1] / variance + errors[-1] * variance.log()).sum() / 2
 
 
-class Vae(SynthesisMethod[VaeConfig]):
-    models = (RetinaDecoder, KaplanAutoencoder)
-    caption = (
+class Autoencoding(ABC):
+    """The sample grid of a VAE: samples, reconstructions and interpolations."""
+
+    caption: ClassVar[str] = (
         "Three rows of samples from the prior, which are not screened for copies; patients' "
         "photographs above their reconstructions; and two interpolations between their codes."
     )
+    examples: Examples
+    val: Examples
 
-    def __init__(self, config: VaeConfig, data: TrainingData) -> None:
-        super().__init__(config, data)
-        size, latent_size, width = data.size, config.latent_size, config.width
-        if self.baseline:
-            self.model = KaplanAutoencoder(size, latent_size, width)
-            return
-        self.model = RetinaDecoder(size, latent_size, width, config.depth, False, **self.class_spec)
-        self.adapt(self.model)
-        trunk = Trunk(size, width, config.depth)
-        self.encoder = nn.Sequential(trunk, nn.Linear(trunk.features, 2 * latent_size))
+    @abstractmethod
+    def _encode(self, model: Any, images: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """The mean and the log variance of each image's code."""
 
-    def make_optimizers(self) -> dict[str, Optimizer]:
-        if self.baseline:
-            return {"vae": torch.optim.RMSprop(self.parameters(), self.config.rate, 0.9, 1e-7)}
-        return {"vae": torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)}
-
-    def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
-        model, noise = self.model, step.normal(self.config.latent_size)
-
-        @step.once
-        def autoencode(rows: slice) -> tuple[Tensor, Tensor]:
-            images, layout = to_unit(batch["images"][rows]), Layout.of(batch, rows)
-            mean, log_variance = self._encode(model, images, layout)
-            latent = mean + noise[rows] * (log_variance / 2).exp()
-            return self._errors(latent, images, layout), kl_divergence(mean, log_variance).mean()
-
-        usual = None
-        if not self.baseline:
-            set_learning_rate(self.optimizers["vae"], self.config.rate * cosine(step.progress))
-            usual = step.mean(lambda rows: autoencode(rows)[0])
-
-        def objective(rows: slice) -> tuple[Tensor, Losses]:
-            errors, kl = autoencode(rows)
-            error = errors if usual is None else calibrated_error(errors, usual)
-            loss = error + self.config.kl_weight * self.area * kl
-            return loss, {"reconstruction": error, "kl": kl}
-
-        return step.update(self.optimizers["vae"], objective)
-
-    def _encode(self, model: GenerativeModel, images: Tensor, layout: Layout) -> tuple[Tensor, ...]:
-        if isinstance(model, KaplanAutoencoder):
-            return tuple(model.encoder(images).chunk(2, dim=1))
-        mean, log_variance = self.encoder(view(images, layout, self.config.detail_gain)).chunk(2, 1)
-        return mean, log_variance.clamp(-12, 4)
-
-    def _errors(self, latent: Tensor, images: Tensor, layout: Layout) -> Tensor:
-        """Per image: Kaplan's cross-entropy, or what `calibrated_error` takes."""
-        if isinstance(self.model, KaplanAutoencoder):
-            logits = self.model.decoder(latent)
-            return F.binary_cross_entropy_with_logits(logits, images, reduction="sum") / len(images)
-        assert isinstance(self.model, RetinaDecoder)
-        pair = self.model.paint(latent, layout), images
-        ours, theirs = (view(x, layout, self.config.detail_gain)[:, :4] for x in pair)
-        return torch.cat([(ours - theirs).square(), layout.field], dim=1).sum((2, 3)).mean(0)
+    @abstractmethod
+    def _decode(self, model: Any, codes: Tensor, layout: Layout) -> Tensor: ...
 
     def samples(self, model: GenerativeModel) -> np.ndarray:
         examples = self.val if len(self.val.pool) else self.examples
@@ -115,7 +70,48 @@ class Vae(SynthesisMethod[VaeConfig]):
             rows.append(self._decode(model, between, first))
         return np.concatenate([model.sample(range(3 * _ROW)), to_pictures(torch.cat(rows))])
 
-    def _decode(self, model: GenerativeModel, codes: Tensor, layout: Layout) -> Tensor:
-        if isinstance(model, RetinaDecoder):
-            return model.paint(codes, layout) * layout.field
-        return model.forward(codes, layout.labels)
+
+class Vae(Autoencoding, DecoderMethod[VaeConfig]):
+    """A `RetinaDecoder` trained as a VAE, with a likelihood whose variance is calibrated."""
+
+    def __init__(self, config: VaeConfig, data: TrainingData) -> None:
+        super().__init__(config, data, batch_norm=False)
+        trunk = Trunk(data.size, config.width, config.depth)
+        self.encoder = nn.Sequential(trunk, nn.Linear(trunk.features, 2 * config.latent_size))
+
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        return {"vae": torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)}
+
+    def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
+        set_learning_rate(self.optimizers["vae"], self.config.lr * cosine(step.progress))
+        noise = step.normal(self.config.latent_size)
+
+        @step.once
+        def autoencode(rows: slice) -> tuple[Tensor, Tensor]:
+            images, layout = to_unit(batch["images"][rows]), Layout.of(batch, rows)
+            mean, log_variance = self._encode(self.model, images, layout)
+            latent = mean + noise[rows] * (log_variance / 2).exp()
+            return self._errors(latent, images, layout), kl_divergence(mean, log_variance).mean()
+
+        mean_errors = step.mean(lambda rows: autoencode(rows)[0])
+
+        def negative_elbo(rows: slice) -> tuple[Tensor, Losses]:
+            errors, kl = autoencode(rows)
+            error = calibrated_error(errors, mean_errors)
+            loss = error + self.config.kl_weight * self.area * kl
+            return loss, {"reconstruction": error, "kl": kl}
+
+        return step.update(self.optimizers["vae"], negative_elbo)
+
+    def _errors(self, latent: Tensor, images: Tensor, layout: Layout) -> Tensor:
+        """The squared errors for each image, as `calibrated_error` takes them."""
+        pair = self.model.paint(latent, layout), images
+        decoded, real = (view(x, layout, self.config.detail_gain)[:, :4] for x in pair)
+        return torch.cat([(decoded - real).square(), layout.field], dim=1).sum((2, 3)).mean(0)
+
+    def _encode(self, model: Any, images: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        mean, log_variance = self.encoder(view(images, layout, self.config.detail_gain)).chunk(2, 1)
+        return mean, log_variance.clamp(-12, 4)
+
+    def _decode(self, model: Any, codes: Tensor, layout: Layout) -> Tensor:
+        return model.paint(codes, layout) * layout.field

@@ -37,7 +37,7 @@ def test_a_pretrained_grader_resumes_and_then_needs_no_backbone(
     tuned_blocks, backbone, data, tmp_path
 ):
     folder = shutil.copytree(backbone[0], tmp_path / "backbone")
-    options = {"data": data, "batch_size": 8, "rate": 0.01, "tuned_blocks": tuned_blocks}
+    options = {"data": data, "batch_size": 8, "lr": 0.01, "tuned_blocks": tuned_blocks}
     run = train("grader", backbone=str(folder), images=400, out=tmp_path / "run", **options)
     moved = folder.rename(tmp_path / "moved")
     train("grader", backbone=str(moved), images=480, out=run, **options)

@@ -52,9 +52,7 @@ def forks(start, step, depth):
 def test_a_straight_vessel_has_its_length_and_calibre_in_any_direction(width, degrees):
     values = measure_vessels(tubes([-170, 170], width=width, degrees=degrees), FOV).values
     assert values["vessel_length_fw"] * SIDE == pytest.approx(340, abs=width + 1)
-    assert values["vessel_calibre_fw"] * SIDE == pytest.approx(
-        width, abs=0.2
-    )
+    assert values["vessel_calibre_fw"] * SIDE == pytest.approx(width, abs=0.2)
     assert values["vessel_tortuosity"] == pytest.approx(1, abs=0.005)
     assert values["branch_points"] == 0
     area = 340 * width + math.pi * width**2 / 4

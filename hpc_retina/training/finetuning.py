@@ -1,0 +1,70 @@
+"""`train --init`: starting a run from the weights of an earlier one, its parent."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpc_retina.errors import UserError
+from hpc_retina.registry import method_spec
+from hpc_retina.store.atomic import checksum
+from hpc_retina.store.runs import Run, Seen
+from hpc_retina.store.tensors import read_tensors
+from hpc_retina.training import checkpoints
+from hpc_retina.training.method import Method, Model
+from hpc_retina.training.models import model_of
+
+
+def open_parent(path: Path, method: str) -> Run:
+    parent = Run(path)
+    if parent.method != method:
+        raise UserError(
+            f"--init {path} is from `train {parent.method}`, so it cannot start `train {method}`."
+        )
+    return parent
+
+
+def parent_settings(parent: Run) -> dict[str, Any]:
+    """The method's settings as the parent had them."""
+    declaration = method_spec(parent.method).config
+    recorded = parent.manifest["recipe"]["settings"] | {"size": parent.manifest["size"]}
+    settings = declaration.values_before_added() | recorded
+    return {name: value for name, value in settings.items() if name in declaration.model_fields}
+
+
+def parent_identity(parent: Run) -> list[str]:
+    """The checksums of the files that `initialize_from_parent` reads."""
+    return [parent.identity, *map(checksum, checkpoints.saved(parent.path)[-1:])]
+
+
+def inherited_patients(parent: Run) -> Seen:
+    """Whom the parent has seen. If it was shared without that list, there may be anybody."""
+    return parent.seen or Seen([], [], others=True)
+
+
+@torch.no_grad()
+def initialize_from_parent(method: Method[Any, Any], parent: Run) -> None:
+    """Copy the parent's weights into `method`. The optimisers and the schedule start afresh.
+
+    Networks that are not part of the model, such as a discriminator, come from the parent's last
+    checkpoint, if it has one and their shapes fit.
+    """
+    model = model_of(parent, Model)
+    fitted = method.not_inherited(model)
+    ours = {n: t for n, t in method.model.state_dict().items() if not n.startswith(fitted)}
+    theirs = {n: t for n, t in model.state_dict().items() if not n.startswith(fitted)}
+    if {n: t.shape for n, t in ours.items()} != {n: t.shape for n, t in theirs.items()}:
+        raise UserError(
+            f"The model of --init {parent.path} has another architecture than these settings "
+            f"give.\nLeave out --preset, --config and the flags that shape the network: the "
+            "parent's settings are the default."
+        )
+    method.model.load_state_dict(theirs, strict=False)
+    if saved := checkpoints.saved(parent.path):
+        stored = read_tensors(saved[-1], "checkpoint")[0]
+        for child, network in method.named_children():
+            if network is method.model:
+                continue
+            for name, tensor in network.state_dict(prefix=f"method.{child}.").items():
+                if name in stored and stored[name].shape == tensor.shape:
+                    tensor.copy_(stored[name])
