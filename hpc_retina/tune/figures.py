@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
+from hpc_retina.config.method import TradeOff
 from hpc_retina.report.wording import title
 from hpc_retina.store.trials import Trial
 from hpc_retina.tune.dimensions import Choices, spelt, value_at, with_values
@@ -102,7 +103,7 @@ def importance(shares: Mapping[str, float]) -> Figure:
     return figure
 
 
-def trade_off(trials: Sequence[Trial], winner: Trial) -> Figure:
+def trade_off(metrics: TradeOff, trials: Sequence[Trial], winner: Trial) -> Figure:
     """One metric against the other, with the Pareto front of the complete trials."""
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     axes, complete = figure.add_subplot(), []
