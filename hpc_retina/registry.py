@@ -75,7 +75,7 @@ COMMANDS = {
     ),
     "grade": CommandSpec("tasks.grading.config:GradeSettings", "tasks.grading.grade:grade"),
     "segment": CommandSpec(
-        "tasks.segmentation.config:SegmentSettings", "tasks.oct_layers.segment:segment"
+        "tasks.segmentation.config:SegmentSettings", "tasks.segmentation.segment:segment"
     ),
     "assess": CommandSpec(
         "tasks.assessment.config:AssessSettings", "tasks.assessment.command:assess"
@@ -93,6 +93,7 @@ BUILT_IN_METHODS = {
     "vae": "tasks.synthesis.config:VAE",
     "enhancer": "tasks.enhancement.config:ENHANCER",
     "grader": "tasks.grading.config:GRADER",
+    "segmenter": "tasks.segmentation.config:SEGMENTER",
     "layers": "tasks.oct_layers.config:LAYERS",
 }
 

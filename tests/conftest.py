@@ -50,7 +50,8 @@ def scans(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data_for(request):
     """The set that a method trains on."""
-    return lambda method: request.getfixturevalue("scans" if method == "layers" else "data")
+    special = {"layers": "scans", "segmenter": "marked"}
+    return lambda method: request.getfixturevalue(special.get(method, "data"))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from hpc_retina.store.pictures import resize
+from hpc_retina.config.masks import mask_kinds
+from hpc_retina.store.resampling import resize_mask, resize_photograph
 from hpc_retina.store.sets import SHUFFLED_SHARDS, ImageSet
 from hpc_retina.store.tables import UNKNOWN
 
@@ -54,58 +55,44 @@ class ImageDataset:
         return [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
 
     def pictures(self, rows: Iterable[int]) -> np.ndarray:
-        """uint8 (N, size, size, 3)."""
-        return self._stack(ImageSet.image, rows)
+        """The photographs, uint8 (N, size, size, 3)."""
+        return self._stack(self._picture, rows)
 
     def images(self, rows: Iterable[int]) -> np.ndarray:
-        """The same as (N, 3, size, size), but not rearranged: the device does that faster."""
+        """The photographs as an (N, 3, size, size) view. The device rearranges them faster."""
         return self.pictures(rows).transpose(0, 3, 1, 2)
 
     def masks(self, rows: Iterable[int]) -> np.ndarray:
         """Fields of view, bool (N, 1, size, size)."""
-        return self._stack(ImageSet.mask, rows)[:, None]
+        fields = self._stack(lambda images, at: resize_mask(images.mask(at), self.size), rows)
+        return fields[:, None]
+
+    def has_annotation(self, name: str) -> np.ndarray:
+        """For each row, whether the mask `name` was drawn on it."""
+        return np.asarray(self.table.get(f"has_{name}", np.zeros(len(self))), bool)
 
     def annotations(self, name: str, rows: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
         """The masks `name` as bool (N, 1, size, size), and as bool (N,) which images have one."""
 
         def read(images: ImageSet, position: int) -> np.ndarray:
-            if name in images.annotations:
-                return images.annotation(name, position)
-            return np.zeros((self.size, self.size), bool)
+            if name not in images.annotations:
+                return np.zeros((self.size, self.size), bool)
+            kind = mask_kinds(images.manifest)[name]
+            return resize_mask(images.annotation(name, position), self.size, kind)
 
         rows = list(rows)
-        present = np.asarray(self.table.get(f"has_{name}", np.zeros(len(self))), bool)
-        return self._stack(read, rows)[:, None], present[rows]
+        return self._stack(read, rows)[:, None], self.has_annotation(name)[rows]
 
-    def patch(
-        self, row: int, top: int, left: int, side: int, names: Sequence[str] = ()
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A square of one image, uint8 (side, side, 3), and of its masks, bool (1 + K, side, side).
-
-        The first mask is the field of view, and the others are the K annotations `names`. Where the
-        set has the dataset's size, only the square is read.
-        """
-        index, position = self.places[row].tolist()
-        images, window = self.sets[index], (slice(top, top + side), slice(left, left + side))
-
-        def read(dataset: str) -> np.ndarray:
-            if images.size == self.size:
-                return images.window(dataset, position, *window)
-            whole = images.window(dataset, position, slice(None), slice(None))
-            return resize(whole if dataset == "images" else whole != 0, self.size)[window]
-
-        field = read("mask") != 0
-        drawn = [
-            read(f"annotations/{name}") != 0 if name in images.annotations else np.zeros_like(field)
-            for name in names
-        ]
-        return read("images"), np.stack([field, *drawn])
+    def _picture(self, images: ImageSet, position: int) -> np.ndarray:
+        if images.size == self.size:
+            return images.image(position)
+        return resize_photograph(images.image(position), images.mask(position), self.size)
 
     def _stack(
         self, read: Callable[[ImageSet, int], np.ndarray], rows: Iterable[int]
     ) -> np.ndarray:
         places = self.places[list(rows)].tolist()
-        return np.stack([resize(read(self.sets[i], position), self.size) for i, position in places])
+        return np.stack([read(self.sets[index], position) for index, position in places])
 
 
 def _blank(column: pd.Series) -> bool | int | str:

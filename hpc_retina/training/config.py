@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from hpc_retina.builtin import RunLocation
 from hpc_retina.config.base import Input, Location, OneOrMany, Settings
 from hpc_retina.config.placement import PluginSettings, SetCommand
 
@@ -33,5 +34,5 @@ class TrainSettings(RuntimeConfig, PluginSettings, SetCommand):
     settings of that run)."""
     config: Location | None = None
     """A TOML file of settings, applied after the preset and before the flags."""
-    init: Annotated[Location | None, Input] = None
+    init: Annotated[RunLocation | None, Input] = None
     """Fine-tune: start from the weights of this earlier run. Scores leave out its patients too."""

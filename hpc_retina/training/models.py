@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hpc_retina.builtin import locate
 from hpc_retina.config.placement import PluginSettings
 from hpc_retina.errors import UserError
 from hpc_retina.registry import load_plugins, method_specs
@@ -20,12 +21,12 @@ def save_model(run: Path, model: Model) -> None:
 
 
 def load_model(run: str | Path, plugin: str | Path | Sequence[str | Path] = ()) -> Model:
-    """The model of a run folder, or of a `model.safetensors` alone: on the CPU, in eval mode.
+    """The model of a run, `builtin:NAME` or a `model.safetensors`: on the CPU, in eval mode.
 
     `plugin` is the file that declares the model's method, if that is not built in or installed.
     """
     load_plugins(PluginSettings.check({"plugin": plugin}).plugin)
-    path = Path(run).expanduser()
+    path = locate(run)
     file = path if path.is_file() else path / MODEL
     if not file.exists():
         raise UserError(f"{file} does not exist. Give the folder of a finished `train` command.")

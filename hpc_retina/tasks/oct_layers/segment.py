@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.cluster.jobs import Recipe
-from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError
 from hpc_retina.metrics.leakage import SeenPatients
@@ -32,11 +31,6 @@ from hpc_retina.training.devices import pick_device
 from hpc_retina.training.models import model_of
 
 _BYTES_PER_POINT = 7  # a boundary's row and its uncertainty, compressed
-
-
-def segment(run: str | Path, **options: Any) -> Path:
-    """Segment the volume set `data` into the set `out`. Keywords are the command's flags."""
-    return launch(SegmentLayersJob(SegmentSettings.check({"run": run, **options})))
 
 
 @dataclass

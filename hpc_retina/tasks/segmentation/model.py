@@ -1,0 +1,140 @@
+"""The model that finds masks, such as vessels and lesions, in fundus photographs."""
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hpc_retina.config.masks import MaskKind
+from hpc_retina.metrics.segmentation import LEVELS, POSITIVE_FROM
+from hpc_retina.nn.filters import field_smooth, shrink
+from hpc_retina.nn.unet import UNet, level_channels
+from hpc_retina.store.resampling import resize_mask, resize_photograph
+from hpc_retina.training.method import Model
+
+_DARK_LEVEL = 8
+"""Grey levels added before the logarithm, so that noise in the dark is not taken for detail."""
+_BACKGROUND_GRID = 64
+_BACKGROUND_SIGMA = 0.04
+"""In widths of the image."""
+_MIN_CONTRAST = 0.005
+_INITIAL_LOGIT = -3.0
+_CPU_BATCH_PIXELS = 2**18
+_GPU_BATCH_PIXELS = 2**22
+_FLIPS = ((), (2,), (3,), (2, 3))
+
+
+def local_contrast(images: Tensor, fields: Tensor) -> Tensor:
+    """What the network sees of uint8 (N, 3, S, S) photographs with (N, 1, S, S) fields of view.
+
+    It is the log colour less its local mean, over the mean size of that difference in green, and 0
+    outside the field. So exposure, colour balance, uneven light and an even haze cancel.
+    """
+    side, fields = images.shape[-1], fields.float()
+    level = images.contiguous().float().add_(_DARK_LEVEL).log_().mul_(fields)
+    grid = min(side, _BACKGROUND_GRID)
+    coverage = shrink(fields, grid)
+    coarse = shrink(level, grid) / coverage.clamp_min(1e-6)
+    background = field_smooth(coarse, coverage, _BACKGROUND_SIGMA * grid)
+    detail = level.sub_(F.interpolate(background, side, mode="bilinear")).mul_(fields)
+    area = fields.sum((1, 2, 3), keepdim=True).clamp_min(1)
+    contrast = detail[:, 1:2].abs().sum((1, 2, 3), keepdim=True) / area
+    return detail.mul_(0.5 / (contrast + _MIN_CONTRAST))
+
+
+def resample(planes: Tensor, side: int) -> Tensor:
+    """Square (N, C, S, S) planes at another size."""
+    if planes.shape[-1] == side:
+        return planes
+    return F.interpolate(planes, side, mode="bicubic", antialias=side < planes.shape[-1])
+
+
+class Segmenter(Model):
+    """A U-Net that runs at one size, with a threshold for each of its masks.
+
+    `masks` are their names. With `flips`, a prediction is the mean over
+    the photograph's four mirror images.
+    """
+
+    architecture = "segmenter-unet"
+
+    def __init__(
+        self,
+        size: int,
+        masks: list[str],
+        kinds: list[MaskKind],
+        width: int,
+        depth: int,
+        flips: bool,
+    ) -> None:
+        super().__init__(size=size, masks=masks, kinds=kinds, width=width, depth=depth, flips=flips)
+        self.size, self.flips = size, flips
+        self.masks = masks
+        self.kinds = dict(zip(masks, kinds, strict=True))
+        self.network = UNet(3, len(self.masks), level_channels(width, depth))
+        assert self.network.head.bias is not None
+        nn.init.constant_(self.network.head.bias, _INITIAL_LOGIT)
+        self.thresholds: Tensor
+        self.register_buffer("thresholds", torch.full([len(self.masks)], 0.5))
+
+    def forward(self, contrast: Tensor) -> Tensor:
+        """(N, masks, H, W) logits from `local_contrast`, or from patches of it."""
+        compressed = contrast * (1 + 0.5 * contrast.abs()).rsqrt()
+        logits: Tensor = self.network(compressed)
+        return logits
+
+    @torch.no_grad()
+    def predict(self, images: np.ndarray, fields: np.ndarray) -> dict[str, np.ndarray]:
+        """Each mask of uint8 (N, S, S, 3) photographs, whose fields of view are bool (N, S, S).
+
+        The masks are uint8 (N, S, S) probabilities, rescaled so that the threshold lies at 128.
+        The network runs at the model's own size, whatever S is.
+        """
+        pixels = _GPU_BATCH_PIXELS if self.device.type == "cuda" else _CPU_BATCH_PIXELS
+        count = max(1, pixels // max(self.size, images.shape[1]) ** 2)
+        predictions = {name: np.empty(fields.shape, np.uint8) for name in self.masks}
+        for start in range(0, len(images), count):
+            rows = slice(start, start + count)
+            probabilities = self.probabilities(images[rows], fields[rows])
+            for index, (name, kind) in enumerate(self.kinds.items()):
+                levels = to_levels(probabilities[:, index], self.thresholds[index], fields[rows])
+                predictions[name][rows] = list(map(_one_disc, levels)) if kind == "disc" else levels
+        return predictions
+
+    def probabilities(self, images: np.ndarray, fields: np.ndarray) -> Tensor:
+        """(N, masks, size, size) probabilities, before any threshold, for what `predict` takes."""
+        if images.shape[1] > self.size:
+            pairs = zip(images, fields, strict=True)
+            images = np.stack([resize_photograph(*pair, self.size) for pair in pairs])
+            fields = np.stack([resize_mask(field, self.size) for field in fields])
+        pixels = torch.tensor(images, device=self.device).permute(0, 3, 1, 2)
+        contrast = local_contrast(pixels, torch.tensor(fields, device=self.device)[:, None])
+        # A small photograph is enlarged only now, or the black around it would darken its rim.
+        contrast = resample(contrast, self.size)
+        if not self.flips:
+            return self.forward(contrast).sigmoid()
+        views = [self.forward(contrast.flip(axes)).sigmoid().flip(axes) for axes in _FLIPS]
+        return torch.stack(views).mean(0)
+
+
+def to_levels(probabilities: Tensor, threshold: Tensor | float, fields: np.ndarray) -> np.ndarray:
+    """(N, s, s) probabilities as uint8 on the grid of the bool (N, S, S) `fields`, 0 outside them.
+
+    The odds are divided by those of `threshold`, which keeps their order and moves it to 128.
+    """
+    inside = resample(probabilities[:, None], fields.shape[-1])[:, 0].clamp(0, 1)
+    positive = inside * (1 - threshold)
+    rescaled = positive / (positive + (1 - inside) * threshold)
+    levels: np.ndarray = (rescaled * LEVELS).clamp_(max=LEVELS - 1).byte().cpu().numpy()
+    return levels * fields
+
+
+def _one_disc(levels: np.ndarray) -> np.ndarray:
+    """An eye has one disc: keep the region with the most probability, and lower the others."""
+    positive = levels >= POSITIVE_FROM
+    regions, count = ndimage.label(positive)
+    if count < 2:
+        return levels
+    best = np.bincount(regions[positive], levels[positive] - (POSITIVE_FROM - 1)).argmax()
+    return np.where(positive & (regions != best), POSITIVE_FROM - 1, levels)

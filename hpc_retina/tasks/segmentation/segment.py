@@ -1,0 +1,71 @@
+"""`segment`: masks for photographs, or layer boundaries for OCT scans."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpc_retina.cluster.launch import launch
+from hpc_retina.registry import resolve
+from hpc_retina.store.formats import read_versioned
+from hpc_retina.store.manifests import SET, read_recipe
+from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs
+from hpc_retina.tasks.segmentation.config import SegmentSettings
+from hpc_retina.tasks.segmentation.model import Segmenter
+
+SEEN_BY_SEGMENTER = "seen_by_segmenter"
+
+
+def segment(run: str | Path, **options: Any) -> Path:
+    """Segment the set `data` into the set `out`. Keywords are the command's flags."""
+    checked = SegmentSettings.check({"run": run, **options})
+    if _is_for_oct(checked.run, checked.data):
+        return launch(resolve("tasks.oct_layers.segment:SegmentLayersJob")(checked))
+    return launch(SegmentPhotographsJob(checked))
+
+
+def _is_for_oct(run: Path, data: Path) -> bool:
+    """The set decides. If a queued job is still to make it, the run does."""
+    if (data / SET).is_file():
+        return bool(read_versioned(data / SET, "set")["kind"] != "images")
+    if not run.is_dir():
+        return run.suffix.lower() == ".mat"
+    recipe = read_recipe(run)
+    return recipe is not None and recipe["settings"].get("method") == "layers"
+
+
+@dataclass
+class SegmentPhotographsJob(AppliesRun[Segmenter], DerivedSetJob):
+    """Adds a model's masks to a set of photographs, beside any that another model predicted."""
+
+    options: SegmentSettings
+
+    command = "segment"
+    capability = Segmenter
+    changes_images = False
+    batch_pixels = 2**21
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "modality": "fundus"}
+
+    def prediction_names(self) -> list[str]:
+        return self.model.masks
+
+    def plan(self) -> list[str]:
+        seeking = f"Seeking {', '.join(self.model.masks)} at {self.model.size} px."
+        return [*super().plan(), seeking, *self.run.seen_notes()]
+
+    def summary(self) -> list[str]:
+        lines, size = super().summary(), self.model.size
+        if self.source.size < size:
+            lines.append(
+                f"The model works at {size} px and the set has only {self.source.size}, so it "
+                f"misses small structures. To find them, ingest with --size {size}."
+            )
+        return lines
+
+    def transform(self, batch: Batch) -> Outputs:
+        seen = self.seen_patients.among(batch.rows)
+        if SEEN_BY_SEGMENTER in batch.rows:
+            seen = seen | batch.rows[SEEN_BY_SEGMENTER].to_numpy(bool)
+        predictions = self.model_on_device.predict(batch.images, batch.masks)
+        return Outputs(predictions=predictions, columns={SEEN_BY_SEGMENTER: seen.tolist()})
