@@ -5,6 +5,7 @@ light and exposure have cancelled, haze is a gain, and another camera is a mixin
 """
 
 import math
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch.nn import functional as F
 from hpc_retina.nn.filters import smooth, stretch
 from hpc_retina.training.step import Step
 
+_GAIN_SPREAD = (0.4, 0.1, 0.4)
+"""Cameras differ most in red, which saturates, and in blue, which the eye's lens absorbs."""
 _REFLEX = (0.5, 1.0, 0.8)
 _HAEMORRHAGE = (-0.35, -1.0, -0.6)
 _EXUDATE = (0.5, 1.0, 0.8)
@@ -39,8 +42,7 @@ def vary_camera(contrast: Tensor, field: Tensor, strength: float, step: Step) ->
     rim = smooth(1 - field, 1.4)
     contrast = contrast - rim * (8 * _uniform(step) - 1) * min(strength, 1)
 
-    # Cameras differ most in red, which saturates, and in blue, which the eye's lens absorbs.
-    gains = (strength * step.normal(3) * contrast.new_tensor([0.4, 0.1, 0.4])).exp()
+    gains = (strength * step.normal(3) * _colour(_GAIN_SPREAD, contrast.device).flatten()).exp()
     mixing = torch.diag_embed(gains) + 0.12 * strength * step.normal(3, 3)
     red_free = step.uniform(1, 1) < 0.05 * strength
     mixing = torch.where(red_free, mixing[:, 1:2], mixing)
@@ -66,9 +68,7 @@ def add_distractors(contrast: Tensor, vessels: Tensor, step: Step) -> Tensor:
     `vessels` is (N, 1, S, S), from 0 to 1. The vessels stay visible, so their mask still holds.
     """
     side = contrast.shape[-1]
-
-    def colour(values: tuple[float, float, float]) -> Tensor:
-        return contrast.new_tensor(values).view(1, 3, 1, 1)
+    colour = partial(_colour, device=contrast.device)
 
     wide_cores = ((smooth(vessels, 2.0) - 0.62) / 0.3).clamp(0, 1)
     reflex = wide_cores * 1.8 * _uniform(step) * _chance(0.35, step)
@@ -120,3 +120,9 @@ def _uniform(step: Step) -> Tensor:
 
 def _chance(probability: float, step: Step) -> Tensor:
     return (_uniform(step) < probability).float()
+
+
+@cache
+def _colour(rgb: tuple[float, float, float], device: torch.device) -> Tensor:
+    """(3, 1, 1). It is cached, since a copy to the GPU would stall every step."""
+    return torch.tensor(rgb, device=device).view(3, 1, 1)
