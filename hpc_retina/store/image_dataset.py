@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from hpc_retina.config.masks import mask_kinds
+from hpc_retina.config.masks import MaskKind, kind_by_name, mask_kinds
 from hpc_retina.store.resampling import resize_mask, resize_photograph
 from hpc_retina.store.sets import SHUFFLED_SHARDS, ImageSet
 from hpc_retina.store.tables import UNKNOWN
+
+PREDICTED = "predicted_"
 
 
 @dataclass(frozen=True)
@@ -68,20 +70,37 @@ class ImageDataset:
         return fields[:, None]
 
     def has_annotation(self, name: str) -> np.ndarray:
-        """For each row, whether the mask `name` was drawn on it."""
-        return np.asarray(self.table.get(f"has_{name}", np.zeros(len(self))), bool)
+        """For each row, whether it has the mask `name`.
+
+        The mask `predicted_vessels` is the drawn one where there is one, and else a segmenter's.
+        """
+        drawn_name = name.removeprefix(PREDICTED)
+        drawn = np.asarray(self.table.get(f"has_{drawn_name}", np.zeros(len(self))), bool)
+        if name == drawn_name:
+            return drawn
+        predicted = np.array([drawn_name in images.predictions for images in self.sets])
+        return np.asarray(drawn | predicted[self.places[:, 0]])
 
     def annotations(self, name: str, rows: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
         """The masks `name` as bool (N, 1, size, size), and as bool (N,) which images have one."""
+        rows, drawn_name = list(rows), name.removeprefix(PREDICTED)
+        drawn, present = self.has_annotation(drawn_name)[rows], self.has_annotation(name)[rows]
+        masks = np.zeros((len(rows), 1, self.size, self.size), bool)
+        for number in np.flatnonzero(present):
+            index, position = self.places[rows[number]].tolist()
+            images = self.sets[index]
+            if drawn[number]:
+                mask = images.annotation(drawn_name, position)
+            else:
+                mask = images.prediction(drawn_name, position) >= 128
+            masks[number, 0] = resize_mask(mask, self.size, self.mask_kinds()[name])
+        return masks, present
 
-        def read(images: ImageSet, position: int) -> np.ndarray:
-            if name not in images.annotations:
-                return np.zeros((self.size, self.size), bool)
-            kind = mask_kinds(images.manifest)[name]
-            return resize_mask(images.annotation(name, position), self.size, kind)
-
-        rows = list(rows)
-        return self._stack(read, rows)[:, None], self.has_annotation(name)[rows]
+    def mask_kinds(self) -> dict[str, MaskKind]:
+        """The kind of each mask that some set has, by its name."""
+        drawn = {n: kind for one in self.sets for n, kind in mask_kinds(one.manifest).items()}
+        predicted = [name for images in self.sets for name in images.predictions]
+        return drawn | {PREDICTED + n: drawn.get(n) or kind_by_name(n) for n in predicted}
 
     def _picture(self, images: ImageSet, position: int) -> np.ndarray:
         if images.size == self.size:

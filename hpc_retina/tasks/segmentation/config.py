@@ -22,7 +22,8 @@ class SegmenterConfig(FundusConfig):
     batch_size: PositiveInt = 16
 
     masks: Annotated[list[str], OneOrMany] = []  # noqa: RUF012
-    """The masks to learn, such as vessels optic_disc (default: all that the sets have)."""
+    """The masks to learn, such as vessels optic_disc (default: all the drawn ones).
+    predicted_vessels also uses the predictions of a segmented set, where no mask was drawn."""
     patch_size: Annotated[int, Field(ge=16, le=1536)] = 256
     """Side of a training patch, in pixels at --size."""
     width: Annotated[int, Field(ge=4, le=256)] = 48
@@ -67,7 +68,7 @@ class SegmenterConfig(FundusConfig):
             "max_zoom": 1.15,
         },
         "smoke": {
-            "images": 400,
+            "images": 800,
             "batch_size": 8,
             "validations": 2,
             "patch_size": 32,

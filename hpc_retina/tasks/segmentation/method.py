@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from hpc_retina.config.masks import SECOND_OBSERVER, MaskKind, mask_kinds
+from hpc_retina.config.masks import SECOND_OBSERVER, MaskKind
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.metrics.segmentation import LEVELS, as_mask, level_counts, pooled_ranking
 from hpc_retina.nn.schedules import cosine, set_learning_rate
-from hpc_retina.store.image_dataset import ImageDataset
+from hpc_retina.store.image_dataset import PREDICTED, ImageDataset
 from hpc_retina.store.pictures import resize
 from hpc_retina.store.resampling import resize_mask
 from hpc_retina.tasks.segmentation.augmentation import add_distractors, cut_patches, vary_camera
@@ -49,18 +49,18 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
     def __init__(self, config: SegmenterConfig, data: TrainingData) -> None:
         super().__init__(config, data)
         kinds = _chosen_masks(config, data.train)
+        names = [name.removeprefix(PREDICTED) for name in kinds]
         self.model = Segmenter(
-            data.size, list(kinds), list(kinds.values()), config.width, config.depth, config.flips
+            data.size, names, list(kinds.values()), config.width, config.depth, config.flips
         )
         if config.threshold:
             self.model.thresholds.fill_(config.threshold)
         zoom = max(1, math.sqrt(config.min_zoom * config.max_zoom))
         stored = min(images.size for images in data.train.sets)
         read_size = min(stored, round(_OVERSAMPLING * zoom * data.size))
-        train, self.val = (
-            replace(_with_any(dataset, self.model.masks), size=read_size)
-            for dataset in (data.train, data.val)
-        )
+        self.val_masks = [_validated_on(name, data.val) for name in kinds]
+        self.val = replace(_with_any(data.val, self.val_masks), size=read_size)
+        train = replace(_with_any(data.train, list(kinds)), size=read_size)
         self.reader = PatchReader(train, kinds, config, data.size)
 
     @classmethod
@@ -73,8 +73,16 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
             )
         notes = []
         for name in kinds:
-            train, val = (dataset.has_annotation(name).sum() for dataset in (data.train, data.val))
-            notes.append(f"{name} is drawn on {train:,} train and {val:,} val images.")
+            validated = _validated_on(name, data.val)
+            train, val = (
+                data.train.has_annotation(name).sum(),
+                data.val.has_annotation(validated).sum(),
+            )
+            notes.append(f"The mask {name} is on {train:,} train and {val:,} val images.")
+            if name.startswith(PREDICTED):
+                notes.append("It is a model's prediction wherever no mask was drawn.")
+            if val and validated.startswith(PREDICTED):
+                notes.append("Its validation figures only show agreement with that model.")
             if not val and not config.threshold:
                 notes.append(f"With no val image, the threshold of {name} stays at 0.5.")
         if "lesion" in kinds.values() and data.size < _MIN_LESION_SIZE:
@@ -163,13 +171,13 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
         """Each mask's `level_counts`, over an even sample of the val images that have it."""
         counts = {name: np.zeros((2, LEVELS), np.int64) for name in model.masks}
         rows: set[int] = set()
-        for name in model.masks:
+        for name in self.val_masks:
             having = np.flatnonzero(self.val.has_annotation(name))
             rows.update(having[:: max(1, math.ceil(len(having) / _VALIDATION_COUNT))].tolist())
         for row in sorted(rows):
             (fields,) = self.val.masks([row])
             probabilities = model.probabilities(self.val.pictures([row]), fields)
-            masks, drawn = read_masks(self.val, model.masks, row)
+            masks, drawn = read_masks(self.val, self.val_masks, row)
             for index in np.flatnonzero(drawn):
                 (levels,) = to_levels(probabilities[:, index], 0.5, fields)
                 counts[model.masks[index]] += level_counts(levels, masks[index], fields[0])
@@ -195,7 +203,7 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
             pictures = dataset.pictures([row])
             grid[0, column] = resize(pictures[0], side)
             predictions = model.predict(pictures, dataset.masks([row])[0])
-            masks, _ = read_masks(dataset, model.masks, row)
+            masks, _ = read_masks(dataset, self.val_masks, row)
             for index, (name, kind) in enumerate(model.kinds.items()):
                 predicted = resize_mask(as_mask(predictions[name][0]), side, kind)
                 drawn = resize_mask(masks[index], side, kind)
@@ -229,20 +237,34 @@ def best_level(dice: np.ndarray) -> int:
 
 def _chosen_masks(config: SegmenterConfig, train: ImageDataset) -> dict[str, MaskKind]:
     """The kind of each mask to learn, by its name."""
-    kinds = {name: kind for one in train.sets for name, kind in mask_kinds(one.manifest).items()}
-    kinds = {name: kind for name, kind in kinds.items() if train.has_annotation(name).any()}
+    kinds = {
+        name: kind for name, kind in train.mask_kinds().items() if train.has_annotation(name).any()
+    }
     usual = [
-        n for n, kind in kinds.items() if kind != "field" and not n.startswith(SECOND_OBSERVER)
+        name
+        for name, kind in kinds.items()
+        if kind != "field" and not name.startswith((SECOND_OBSERVER, PREDICTED))
     ]
     if not kinds or not (config.masks or usual):
         raise UserError(
             "No train image has a drawn mask to learn.\nIngest with a --dataset recipe that "
-            "names the masks, or use builtin:vessels or builtin:lesions as they are."
+            "names the masks, name predicted ones as --masks predicted_vessels, or use "
+            "builtin:vessels or builtin:lesions as they are."
         )
     for name in config.masks:
         if name not in kinds:
             raise UserError(f"No train image has the mask {name}. {suggest(name, kinds)}")
+        if PREDICTED + name in config.masks:
+            raise UserError(
+                f"{PREDICTED}{name} includes the drawn masks. Leave {name} out of --masks."
+            )
     return {name: kinds[name] for name in config.masks or usual}
+
+
+def _validated_on(name: str, val: ImageDataset) -> str:
+    """Predicted masks validate a model only if no val image has a drawn one."""
+    drawn_name = name.removeprefix(PREDICTED)
+    return drawn_name if val.has_annotation(drawn_name).any() else name
 
 
 def _with_any(dataset: ImageDataset, names: Sequence[str]) -> ImageDataset:

@@ -99,7 +99,9 @@ class Segmenter(Model):
             probabilities = self.probabilities(images[rows], fields[rows])
             for index, (name, kind) in enumerate(self.kinds.items()):
                 levels = to_levels(probabilities[:, index], self.thresholds[index], fields[rows])
-                predictions[name][rows] = list(map(_one_disc, levels)) if kind == "disc" else levels
+                predictions[name][rows] = (
+                    list(map(keep_one_region, levels)) if kind == "disc" else levels
+                )
         return predictions
 
     def probabilities(self, images: np.ndarray, fields: np.ndarray) -> Tensor:
@@ -108,8 +110,8 @@ class Segmenter(Model):
             pairs = zip(images, fields, strict=True)
             images = np.stack([resize_photograph(*pair, self.size) for pair in pairs])
             fields = np.stack([resize_mask(field, self.size) for field in fields])
-        pixels = torch.tensor(images, device=self.device).permute(0, 3, 1, 2)
-        contrast = local_contrast(pixels, torch.tensor(fields, device=self.device)[:, None])
+        pixels, inside = (torch.from_numpy(a.copy()).to(self.device) for a in (images, fields))
+        contrast = local_contrast(pixels.permute(0, 3, 1, 2), inside[:, None])
         # A small photograph is enlarged only now, or the black around it would darken its rim.
         contrast = resample(contrast, self.size)
         if not self.flips:
@@ -130,8 +132,8 @@ def to_levels(probabilities: Tensor, threshold: Tensor | float, fields: np.ndarr
     return levels * fields
 
 
-def _one_disc(levels: np.ndarray) -> np.ndarray:
-    """An eye has one disc: keep the region with the most probability, and lower the others."""
+def keep_one_region(levels: np.ndarray) -> np.ndarray:
+    """Keep the region with the most probability and lower the others, as an eye has one disc."""
     positive = levels >= POSITIVE_FROM
     regions, count = ndimage.label(positive)
     if count < 2:
