@@ -3,81 +3,106 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from hpc_retina.cli.config import VerifySettings
 from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.progress import forget
-from hpc_retina.cluster.status import job_statuses, made_folders
+from hpc_retina.cluster.status import JobStatus, job_statuses, made_folders
 from hpc_retina.console import progress, say
 from hpc_retina.errors import UserError
 from hpc_retina.store import runs
 from hpc_retina.store.atomic import checksum
-from hpc_retina.store.formats import read_versioned, write_versioned
-from hpc_retina.store.manifests import JOB, RECIPE, RUN, SET
+from hpc_retina.store.formats import read_versioned
+from hpc_retina.store.manifests import (
+    DAMAGED,
+    EXPORT,
+    RUN,
+    SET,
+    count_exported,
+    export_is_whole,
+    recorded_shards,
+    set_aside,
+)
 
-DAMAGED = "damaged"
 _READERS = 4
 
 
 def verify(folders: str | Path | Sequence[str | Path]) -> None:
-    """Check the sets and runs at or under `folders`. Raises UserError if any is not whole."""
+    """Check the sets, runs and exports at or under `folders`. Raises UserError for damage."""
     checked = VerifySettings.check({"folders": folders})
     faults = []
     for status in job_statuses(made_folders(checked.folders)):
-        folder, fault = status.folder, None
-        if status.state in ("running", "queued", "unknown"):
-            fault = "it is still being made, so it was not checked."
-        elif (folder / SET).exists():
-            fault = _verify_set(folder)
-        elif (folder / RUN).exists() and not runs.model_intact(folder):
-            fault = "its model is damaged. Repeat `train`, which saves it again from a checkpoint."
-        elif status.state != "finished":
-            fault = "it is not finished. Repeat the command that was making it."
-        elif not (folder / RUN).exists():
-            continue
-        if fault:
-            faults.append(f"{folder}: {fault}")
-        else:
-            say(f"{folder}: whole.")
+        if fault := _fault(status):
+            faults.append(f"{status.folder}: {fault}")
+        elif any((status.folder / name).exists() for name in (SET, RUN, EXPORT)):
+            say(f"{status.folder}: whole.")
     if faults:
         raise UserError("\n".join(faults))
 
 
-def _verify_set(folder: Path) -> str | None:
-    manifest, whole = read_versioned(folder / SET, "set"), list[bool]()
-    shards = {folder / "shards" / shard["name"]: shard["sha256"] for shard in manifest["shards"]}
+def _fault(status: JobStatus) -> str | None:
+    folder = status.folder
+    if status.state == "unknown":
+        return f"it was not checked. {status.detail}"
+    if status.state in ("running", "queued"):
+        return "it is still being made, so it was not checked."
+    if (folder / SET).exists():
+        return _verify_set(folder, status.command)
+    if (folder / RUN).exists() and not runs.model_intact(folder):
+        return "its model is damaged. Repeat `train`, which saves it again from a checkpoint."
+    if status.state != "finished":
+        return "it is not finished. Repeat the command that was making it."
+    if (folder / EXPORT).exists():
+        manifest = read_versioned(folder / EXPORT, "export")
+        if not export_is_whole(manifest, count_exported(folder)):
+            return "some of its files are gone. Repeat `export`."
+    return None
 
-    def intact(shard: Path) -> bool:
-        return shard.exists() and checksum(shard) == shards[shard]
 
+def _verify_set(folder: Path, command: str) -> str | None:
+    recorded = recorded_shards(folder)
+    shards = [folder / "shards" / name for name in recorded]
+    found: list[str | None] = []
     with (
-        progress("shards", lambda: (len(whole), len(shards))),
+        progress("shards", lambda: (len(found), len(shards))),
         ThreadPoolExecutor(_READERS) as pool,
     ):
-        for answer in pool.map(intact, shards):
-            whole.append(answer)
-    if not (bad := [shard for shard, good in zip(shards, whole, strict=True) if not good]):
+        for sha256 in pool.map(_checksum_if_readable, shards):
+            found.append(sha256)
+    bad = {
+        shard: sha256
+        for shard, sha256 in zip(shards, found, strict=True)
+        if sha256 != recorded[shard.name]["sha256"]
+    }
+    if not bad:
         return None
-    _set_aside(folder, manifest, bad)
-    return (
-        f"{len(bad):,} of {len(shards):,} shards are damaged or missing (first: {bad[0].name}). "
-        f"What there is of them is now in {DAMAGED}/, and the set is unfinished.\n"
-        f"Repeat the `{manifest['recipe']['command']}` command that made it, to rebuild them."
-    )
+    lines = [
+        f"{len(bad):,} of {len(shards):,} shards are damaged, missing or unreadable (first: "
+        f"{next(iter(bad)).name})."
+    ]
+    if altered := [shard for shard, sha256 in bad.items() if sha256]:
+        _move_aside(folder, altered)
+        lines.append(f"The {len(altered):,} damaged ones are now in {DAMAGED}/.")
+    if len(altered) < len(bad):
+        lines.append("If their disk is only out of reach, verify the set again when it is back.")
+    return "\n".join([*lines, f"To rebuild them, repeat the `{command}` command that made it."])
 
 
-def _set_aside(folder: Path, manifest: dict[str, Any], shards: Sequence[Path]) -> None:
+def _checksum_if_readable(shard: Path) -> str | None:
+    try:
+        return checksum(shard)
+    except OSError:
+        return None
+
+
+def _move_aside(folder: Path, shards: Sequence[Path]) -> None:
+    """So that a repeat finds them missing. `set.json` stays, since it holds their checksums."""
     earlier = Attempt.newest(folder)
     if (earlier and earlier.alive()) or not (attempt := Attempt.take(folder, earlier, None)):
         raise UserError(f"Another command has begun to make {folder}. Verify it afterwards.")
     try:
-        write_versioned(folder / JOB / RECIPE, "recipe", manifest["recipe"])
         forget(folder)
-        (folder / DAMAGED).mkdir(exist_ok=True)
-        # Shards first: without set.json, a damaged one that is left would pass for finished work.
-        for shard in filter(Path.exists, shards):
-            shard.replace(folder / DAMAGED / shard.name)
-        (folder / SET).unlink()
+        for shard in shards:
+            set_aside(shard)
     finally:
         attempt.end()

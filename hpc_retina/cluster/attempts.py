@@ -1,9 +1,11 @@
-"""Who is making a folder. `job/claims/` holds a numbered file for each attempt; the highest rules.
+"""Who is making a folder. `job/claims/` holds a numbered file for each attempt, its claim.
 
-Taking over means creating the next number, which only one contender can do, so no lock is needed.
+The highest number holds the folder. To take over, a command creates the next number. Only one
+command can do that, so no lock is needed.
 """
 
 import os
+import re
 import secrets
 import socket
 import threading
@@ -11,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +21,28 @@ import psutil
 
 from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import read_json, write_json
+from hpc_retina.store.atomic import WRITE_GUARDS, read_json, write_json
 from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import JOB
 
-_HEARTBEAT_S, _SILENCE_S = 20, 180
+_HEARTBEAT_S = 20
+_SILENCE_S = 180
+"""A process on another host counts as dead once its claim has not been touched for this long."""
+_CLAIM_FILE = re.compile(r"\d{6}\.\w+|\..*")
+
+
+class TakenOver(UserError):
+    """Another command has claimed the folder, so this one may no longer write there."""
 
 
 @dataclass
 class Attempt:
+    """One command's try at making a folder, in a local process or in Slurm jobs."""
+
     path: Path
     folder: str
     inode: int
-    """With `folder`, tells the claimed folder from a copy of it."""
+    """Together with `folder`, this tells the claimed folder from a copy of it."""
     host: str
     pid: int
     process_start: float
@@ -47,7 +59,7 @@ class Attempt:
 
     @classmethod
     def newest(cls, out: Path) -> "Attempt | None":
-        paths = sorted((out / JOB / "claims").glob("[0-9]*.json"))
+        paths = sorted((out / JOB / "claims").glob("[0-9]" * 6 + ".json"))
         return cls.read(paths[-1]) if paths else None
 
     @classmethod
@@ -61,7 +73,8 @@ class Attempt:
     def take(
         cls, out: Path, after: "Attempt | None", slurm_command: str | None, **facts: Any
     ) -> "Attempt | None":
-        """Claim `out` from the dead claim `after`. None if another command was quicker."""
+        """Claim `out`, whose last attempt `after` is dead. None if another command was quicker."""
+        require_usable(out)
         path = out / JOB / "claims" / f"{int(after.path.stem) + 1 if after else 0:06}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         attempt = cls(
@@ -78,6 +91,7 @@ class Attempt:
             attempt.save(exclusive=True)
         except FileExistsError:
             return None
+        attempt.guard_writes()
         return attempt
 
     @property
@@ -90,12 +104,12 @@ class Attempt:
 
     @property
     def private(self) -> Path:
-        """Only the owner can enter it, and it is removed when the attempt ends."""
+        """A folder that only its owner can enter. It is removed when the attempt ends."""
         return self.out / JOB / "private"
 
     @property
     def cancel_file(self) -> Path:
-        """Asks the holder to save what it has and stop."""
+        """Creating this file asks the attempt to save its work and stop."""
         return self.path.with_suffix(".cancelled")
 
     @property
@@ -111,10 +125,30 @@ class Attempt:
     def record_jobs(self, job_ids: list[str]) -> None:
         self.job_ids = job_ids
         self.save()
+        WRITE_GUARDS.pop(self.out, None)  # from here on, the jobs write and this process does not
 
     def end(self, failure: str | None = None) -> None:
         # A file of its own: a job can end while its submitter is still recording its ids.
         write_json(self.path.with_suffix(".ended"), {"failure": failure})
+        WRITE_GUARDS.pop(self.out, None)
+
+    def holds_claim(self) -> bool:
+        """Whether no other command has claimed the folder since, as may happen during a pause."""
+        newest = Attempt.newest(self.out)
+        identity = attrgetter("path", "host", "pid", "process_start")
+        return newest is not None and identity(newest) == identity(self)
+
+    def guard_writes(self) -> None:
+        """Make each atomic write of this process into the folder check the claim first."""
+
+        def check(path: Path) -> None:
+            if path.parent != self.path.parent and not self.holds_claim():
+                raise TakenOver(
+                    f"Another command has taken over {self.out}, so this one has stopped without "
+                    "changing it.\nRun `hpc-retina status` on the folder to see how far it is."
+                )
+
+        WRITE_GUARDS[self.out] = check
 
     def stands(self) -> bool:
         """Whether it has neither ended nor been taken over."""
@@ -130,7 +164,7 @@ class Attempt:
         return False
 
     def alive(self, jobs: Callable[[str], list[scheduler.SlurmJob]] = scheduler.jobs_named) -> bool:
-        """Raises SchedulerSilent where that cannot be told."""
+        """Whether it is still queued or running. Raises SchedulerSilent if Slurm cannot say."""
         out = self.out
         if self.ended or (self.folder != str(out.resolve()) and self.inode != out.stat().st_ino):
             return False
@@ -149,10 +183,11 @@ class Attempt:
 
     def _process_alive(self) -> bool:
         if self.host != socket.gethostname():
-            return time.time() - self.path.stat().st_mtime < _SILENCE_S
+            # A wrong clock can date a claim in the future, which must not block for ever.
+            return abs(time.time() - self.path.stat().st_mtime) < _SILENCE_S
         try:
             process = psutil.Process(self.pid)
-            # The start time tells a reused pid; it is read from a clock that may have been nudged.
+            # A reused pid has another start time. The clock may have been adjusted a little.
             same = abs(process.create_time() - self.process_start) < 10
             return same and process.status() != psutil.STATUS_ZOMBIE
         except psutil.Error:
@@ -160,7 +195,7 @@ class Attempt:
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Show other hosts, which cannot see this process, that it lives."""
+        """Touch the claim regularly, since other hosts cannot see that this process is alive."""
         over = threading.Event()
 
         def beat() -> None:
@@ -173,3 +208,22 @@ class Attempt:
             yield
         finally:
             over.set()
+
+
+def require_usable(out: Path) -> None:
+    """Refuse a folder whose `job/` is the user's own, or that this user could only half change."""
+    job = out / JOB
+    claims = job / "claims"
+    if claims.is_dir():
+        ours = all(_CLAIM_FILE.fullmatch(file.name) for file in claims.iterdir())
+    else:  # a command that is just starting has made `job/`, and is about to make `claims/`
+        ours = not job.exists() or (job.is_dir() and set(job.iterdir()) <= {claims})
+    if not ours:
+        raise UserError(f"{job} holds files that hpc-retina did not make. Choose a new --out.")
+    folders = [path for depth in (1, 2, 3) for path in out.glob("*/" * depth) if path.is_dir()]
+    for path in [*folders, *out.glob("*.jsonl")]:
+        if not os.access(path, os.R_OK | os.W_OK):
+            raise UserError(
+                f"You have no permission to write to {path}, so nothing was changed.\n"
+                f"Ask its owner to run `chmod -R g+rwX {out}`, or work on a copy of the folder."
+            )

@@ -15,7 +15,7 @@ import pandas as pd
 from hpc_retina.cluster.jobs import ArrayJob, Recipe
 from hpc_retina.store.atomic import atomic_write
 from hpc_retina.store.formats import migrate, with_format, write_versioned
-from hpc_retina.store.manifests import SET, lost_shards
+from hpc_retina.store.manifests import SET, lost_shards, set_aside
 from hpc_retina.store.sets import ShardedSet, summarise_set
 from hpc_retina.store.shards import shard_paths
 
@@ -40,11 +40,10 @@ class SetJob(ArrayJob):
         return bool(manifest) and not lost_shards(self.out, manifest)
 
     def prepare(self) -> None:
-        """A whole set keeps its manifest while files are appended, since jobs may be reading it."""
-        if (manifest := self.read_manifest()) and (lost := lost_shards(self.out, manifest)):
-            for shard in lost:
-                shard.unlink(missing_ok=True)
-            (self.out / SET).unlink()
+        """The manifest stays: jobs may be reading the set, and a repair needs its checksums."""
+        if manifest := self.read_manifest():
+            for shard in filter(Path.exists, lost_shards(self.out, manifest)):
+                set_aside(shard)
 
     def summary(self) -> list[str]:
         return summarise_set(self.out)

@@ -1,4 +1,4 @@
-"""Where folders stand, from their small files and one question to Slurm. Quick to import."""
+"""The state of each output folder, from its small files and one Slurm query. Quick to import."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +20,7 @@ from hpc_retina.store.manifests import (
     read_recipe,
 )
 
-TrainState = Literal[
-    "finished", "running", "queued", "failed", "cancelled", "unfinished", "unknown"
-]
+JobState = Literal["finished", "running", "queued", "failed", "cancelled", "unfinished", "unknown"]
 
 _DEPTH = 5
 _NAMES_PER_QUERY = 500
@@ -30,9 +28,11 @@ _NAMES_PER_QUERY = 500
 
 @dataclass
 class JobStatus:
+    """The state and progress of one output folder, as `status` shows it."""
+
     folder: Path
     command: str = ""
-    state: TrainState = "unfinished"
+    state: JobState = "unfinished"
     job_ids: list[str] = field(default_factory=list)
     done: int | None = None
     total: int | None = None
@@ -40,35 +40,48 @@ class JobStatus:
     per_second: float | None = None
     seconds_left: float | None = None
     restarts: int = 0
-    """Requeues, and repeats of the command."""
+    """How often it was requeued, or its command repeated."""
     detail: str = ""
     """Why it failed, or what it waits for."""
 
 
 def made_folders(roots: Iterable[Path]) -> list[Path]:
     """The folders that commands have made or are making, at or a few levels under `roots`."""
-    found: dict[Path, None] = {}
+    by_real_path: dict[Path, Path] = {}
     for root in roots:
-        if not root.is_dir():
+        if not os.path.isdir(root):  # noqa: PTH112
             raise UserError(f"{root} is not a folder. Give the --out of a command, or one above.")
-        if not (here := list(_walk(root, _DEPTH))):
+        if not (folders := list(_walk(root, _DEPTH, above=[]))):
             raise UserError(f"No command has written to {root} or to a folder under it.")
-        found |= dict.fromkeys(here)
-    return list(found)
+        for folder in folders:
+            real = folder.resolve()
+            if real not in by_real_path or by_real_path[real].is_symlink():
+                by_real_path[real] = folder
+    return list(by_real_path.values())
 
 
-def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / JOB / "claims").is_dir() or find_manifest(folder):
-        yield folder
-    elif depth and os.access(folder, os.R_OK | os.X_OK) and not (folder / "pyvenv.cfg").exists():
+def _walk(folder: Path, depth: int, above: list[Path]) -> Iterator[Path]:
+    """Links are followed, but not those that loop or lead back up the tree."""
+    try:
+        real = folder.resolve(strict=True)
+        if any(parent.is_relative_to(real) for parent in above):
+            return
+        if (folder / JOB / "claims").is_dir() or find_manifest(folder):
+            yield folder
+            return
+        if not depth or (folder / "pyvenv.cfg").exists():
+            return
         with os.scandir(folder) as entries:
-            names = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
-        for name in sorted(names):
-            yield from _walk(folder / name, depth - 1)
+            names = [entry.name for entry in entries if entry.is_symlink() or entry.is_dir()]
+    except (OSError, RuntimeError):  # not a folder, closed to this user, or a loop of links
+        return
+    for name in sorted(names):
+        if not name.startswith("."):
+            yield from _walk(folder / name, depth - 1, [*above, real])
 
 
 class _Queue:
-    """One query for all claims, and one of accounting for those that the queue has forgotten."""
+    """The Slurm jobs of many attempts, from one query of the queue and one of accounting."""
 
     def __init__(self, attempts: Sequence[Attempt]) -> None:
         self._silence: SchedulerSilent | None = None
@@ -81,7 +94,7 @@ class _Queue:
             self._silence = error
             return
         known = {job.name for job in self._jobs}
-        if ids := [job for c in attempts if c.slurm_name not in known for job in c.job_ids]:
+        if ids := [job for one in attempts if one.slurm_name not in known for job in one.job_ids]:
             # Accounting may lag, and a job that the queue has forgotten is not running.
             self._jobs += [job for job in scheduler.accounted(ids) if not job.live]
 
@@ -92,9 +105,20 @@ class _Queue:
 
 
 def job_statuses(folders: Sequence[Path]) -> list[JobStatus]:
-    attempts = [Attempt.newest(folder) for folder in folders]
-    queue = _Queue([attempt for attempt in attempts if attempt and not attempt.ended])
-    return [_status(f, attempt, queue) for f, attempt in zip(folders, attempts, strict=True)]
+    """A folder whose own files cannot be read is `unknown`, and does not hide the others."""
+    attempts, statuses = {}, {}
+    for folder in folders:
+        try:
+            attempts[folder] = Attempt.newest(folder)
+        except (UserError, OSError) as error:
+            statuses[folder] = JobStatus(folder, state="unknown", detail=str(error))
+    queue = _Queue([attempt for attempt in attempts.values() if attempt and not attempt.ended])
+    for folder, attempt in attempts.items():
+        try:
+            statuses[folder] = _status(folder, attempt, queue)
+        except (UserError, OSError) as error:
+            statuses[folder] = JobStatus(folder, state="unknown", detail=str(error))
+    return [statuses[folder] for folder in folders]
 
 
 def _status(folder: Path, attempt: Attempt | None, queue: _Queue) -> JobStatus:
@@ -157,12 +181,15 @@ def _unended(folder: Path) -> bool:
 
 
 def _describe_ended(status: JobStatus, manifest: tuple[str, dict] | None) -> None:
-    folder = status.folder
-    lost = lost_shards(folder, manifest[1]) if manifest and manifest[0] == SET else []
+    folder, (name, content) = status.folder, manifest or ("", {})
+    missing = ""
+    if name == SET and (lost := lost_shards(folder, content)):
+        missing = f"{len(lost):,} of its shards are missing or damaged. "
+    elif gone := [file for file in content.get("files", ()) if not (folder / file).exists()]:
+        missing = f"{gone[0]} is missing. "
     zipped = folder.suffix == ".work" and folder.with_suffix("").is_file()
-    if (manifest or zipped) and not lost:
+    if (manifest or zipped) and not missing:
         status.state, status.done = "finished", status.total
         return
     status.done = status.total = None
-    missing = f"{len(lost):,} of its shards are missing or damaged. " if lost else ""
     status.detail = f"{missing}Repeat the command that made it."

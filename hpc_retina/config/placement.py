@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
-from hpc_retina.config.base import Input, Location, OneOrMany, Settings
+from hpc_retina.config.base import Added, Input, Location, OneOrMany, Settings
 
 
 def _parse_where(value: Any) -> Any:
@@ -90,6 +90,14 @@ class PluginSettings(Settings):
 
     plugin: Annotated[list[Location], OneOrMany] = []  # noqa: RUF012
     """A Python file that declares a method of your own. Repeat the flag for several files."""
+
+
+class OtherCohortFlag(Settings):
+    """For the commands that leave a model's own patients out of a score."""
+
+    other_cohort: Annotated[bool, Added(before=False)] = False
+    """State that none of these patients is one that the model was trained on, whatever their ids.
+    Duplicates of its photographs are still left out, and the result records your statement."""
 
 
 class SetCommand(Command):

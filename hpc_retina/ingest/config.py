@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from hpc_retina.config.base import Input, Location, OneOrMany, Positional, flag
+from hpc_retina.config.base import Added, Input, Location, OneOrMany, Positional, flag
 from hpc_retina.config.placement import Command, SetCommand
 from hpc_retina.ingest.oct.config import ScanFacts
 from hpc_retina.ingest.recipes import ColumnNames, NamePattern
@@ -57,3 +57,6 @@ class ExportSettings(SetCommand):
     """The folder to write, or a file name ending in .zip."""
     masks: bool = False
     """Also write each photograph's field of view and other masks, or each B-scan's layers."""
+    columns: Annotated[list[str], OneOrMany, Added(before=[])] = []  # noqa: RUF012
+    """Further columns to export beside the standard ones, such as age. `source` also keeps the
+    names of the source folders."""

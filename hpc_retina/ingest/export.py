@@ -3,10 +3,10 @@
 import io
 import json
 import os
-import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,50 +14,60 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from hpc_retina.cluster.jobs import ArrayJob, Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.config import ExportSettings
-from hpc_retina.store.atomic import atomic_write, read_json
+from hpc_retina.ingest.export_table import ExportTable, safe_name
+from hpc_retina.store.atomic import atomic_write, check_may_write, read_json
 from hpc_retina.store.bscans import layer_mask
 from hpc_retina.store.formats import migrate, with_format, write_versioned
-from hpc_retina.store.sets import ImageSet
+from hpc_retina.store.manifests import (
+    EXPORT,
+    JOB,
+    RECIPE,
+    count_by_folder,
+    count_exported,
+    export_is_whole,
+    read_recipe,
+)
+from hpc_retina.store.sets import ImageSet, synthetic_notes, synthetic_origin
 from hpc_retina.store.tables import csv_text, write_csv
 from hpc_retina.store.volumes import Volume, VolumeSet, open_any
 
-MANIFEST = "export.json"
-_ROW_BYTES = 120
-_UNSAFE = re.compile(r'[\x00-\x1f<>:"\\|?*%]|(?<![^/])\.|^/')
+_BOUNDARY_ROW_BYTES = 120
+
+Files = Iterator[tuple[str, bytes]]
+"""Each file's path within the export, and its content."""
 
 
 def export(set: str | Path, **options: Any) -> Path:
     """Write `set` to the folder or zip `out`. Keywords are the command's flags."""
-    work = ExportJob(ExportSettings.check({"set": set, **options}))
-    out = launch(work)
-    if work.zipped and not (work.options.slurm or work.options.dry_run):
-        shutil.rmtree(work.out, ignore_errors=True)
+    job = ExportJob(ExportSettings.check({"set": set, **options}))
+    out = launch(job)
+    if job.zipped and not (job.options.slurm or job.options.dry_run):
+        _remove_work_folder(job.out)
     return out
 
 
-def file_name(image_id: str) -> str:
-    return safe_name(image_id) + ".png"
-
-
-def safe_name(row_id: str) -> str:
-    """An id as a relative path that any system accepts and that cannot leave its folder."""
-    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", row_id)
+def _remove_work_folder(folder: Path) -> None:
+    """Delete what `export` itself left in the folder beside a zip, and nothing else."""
+    with suppress(UserError, OSError):
+        if (folder / JOB / RECIPE).is_file() and (read_recipe(folder) or {})["command"] == "export":
+            shutil.rmtree(folder / JOB)
+            folder.rmdir()
 
 
 @dataclass
 class ExportJob(ArrayJob):
-    """A part is a zip: of one shard's files or, once they are in the folder, of nothing."""
+    """Each part is a zip of one shard's files. For a folder, it holds only their names."""
 
     options: ExportSettings
 
     command = "export"
-    manifest = MANIFEST
+    manifest = EXPORT
 
     @property
     def zipped(self) -> bool:
@@ -72,105 +82,133 @@ class ExportJob(ArrayJob):
     def source(self) -> ImageSet | VolumeSet:
         return open_any(self.options.set, self.options.where)
 
+    @cached_property
+    def table(self) -> ExportTable:
+        return ExportTable(self.source, self.options.columns)
+
     def inputs(self) -> dict[str, Any]:
         return {"set": self.source.identity}
 
     def read_manifest(self) -> dict[str, Any]:
         target = self.options.out
-        if not (target if self.zipped else target / MANIFEST).exists():
+        if not (target if self.zipped else target / EXPORT).exists():
             return {}
         try:
-            path = zipfile.Path(target, MANIFEST) if self.zipped else None
-            manifest = json.loads(path.read_bytes()) if path else read_json(target / MANIFEST)
+            path = zipfile.Path(target, EXPORT) if self.zipped else None
+            manifest = json.loads(path.read_bytes()) if path else read_json(target / EXPORT)
         except (zipfile.BadZipFile, KeyError, FileNotFoundError, IsADirectoryError):
             raise UserError(f"{target} exists and is not an export. Choose a new --out.") from None
         return migrate(target, "export", manifest)
 
     def finished(self) -> bool:
-        return bool(self.read_manifest())
+        if not (manifest := self.read_manifest()):
+            return False
+        if not self.zipped:
+            return export_is_whole(manifest, count_exported(self.out))
+        with zipfile.ZipFile(self.options.out) as archive:
+            return export_is_whole(manifest, count_by_folder(archive.namelist()))
+
+    def prepare(self) -> None:
+        if not self.zipped:  # pictures are written in place, so it is unfinished until they all are
+            (self.out / EXPORT).unlink(missing_ok=True)
 
     def plan(self) -> list[str]:
-        return [self.source.describe()]
+        lines = [self.source.describe(), f"Columns: {', '.join(self.table.columns)}."]
+        if self.table.left_out:
+            lines.append(
+                f"Left out, unless --columns names them: {', '.join(self.table.left_out)}."
+            )
+        return lines
 
     def parts(self) -> Sequence[Path]:
         return [self.out / "parts" / f"{shard:05}.zip" for shard in self.source.shard_counts]
 
     def make(self, index: int, path: Path) -> None:
         with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as part:
-            for name, png in self._files(int(path.stem)):
-                if self.zipped:
-                    part.writestr(name, png)
-                else:
+            for name, content in self._files(int(path.stem)):
+                part.writestr(name, content if self.zipped else b"")
+                if not self.zipped:
                     file = self.out / os.fsdecode(name.encode())  # UTF-8 in any locale
                     file.parent.mkdir(parents=True, exist_ok=True)
-                    file.write_bytes(png)
+                    file.write_bytes(content)
 
-    def _files(self, shard: int) -> Iterator[tuple[str, bytes]]:
+    def _files(self, shard: int) -> Files:
         source, masks = self.source, self.options.masks
         table = source.shard_table(shard)
-        for position in table.index:
+        for position, row in zip(table.index, table.to_dict("records"), strict=True):
+            name = safe_name(self.table.exported_id(row["id"]))
             if isinstance(source, ImageSet):
-                yield from _image_files(source, position, table.loc[position], masks)
+                yield from _image_files(source, position, row, f"{name}.png", masks)
             else:
-                yield from _volume_files(source.volume(position), masks)
+                yield from _volume_files(source.volume(position), name, masks)
 
     def estimate(self) -> tuple[int, int]:
-        table, masks = self.source.table, self.options.masks
-        if isinstance(self.source, ImageSet):
-            size, files = self.source.matching_bytes() // 2, len(table) * (1 + masks)
+        source, masks = self.source, self.options.masks
+        table = source.table
+        if isinstance(source, ImageSet):
+            size = source.matching_bytes() // 2
+            files = len(table) * (1 + int(masks) + len(source.predictions))
         else:
-            pixels = self.source.kind == "volumes"
-            size = self.source.matching_bytes() * pixels
-            size += _ROW_BYTES * int((table["labelled_scans"] * table["columns"]).sum())
-            files = len(table) + int(table["scans"].sum()) * (pixels + masks)
+            has_pixels = source.kind == "volumes"
+            size = source.matching_bytes() if has_pixels else 0
+            size += _BOUNDARY_ROW_BYTES * int((table["labelled_scans"] * table["columns"]).sum())
+            files = len(table) + int(table["scans"].sum()) * (int(has_pixels) + int(masks))
         # The parts of a zip stay until it is whole.
         return (2 * size, len(self.parts()) + 1) if self.zipped else (size, files + 2)
 
-    def _listing(self, shard: int) -> pd.DataFrame:
-        table = self.source.shard_table(shard)
-        names = table["id"].map(safe_name)
-        files = {"file": "images/" + names + ".png"}
-        if isinstance(self.source, VolumeSet):
-            lines = ("boundaries/" + names + ".csv").where(table["drawn_by"] != "", "")
-            folders = {"bscans_folder": "bscans/" + names} if self.source.kind == "volumes" else {}
-            files = {**folders, "boundaries_file": lines}
-        return pd.concat([pd.DataFrame(files), table], axis=1)
-
     def finish(self, recipe: Recipe) -> None:
-        listing = f"{self.source.noun}.csv"
-        write_csv(self.out / listing, map(self._listing, self.source.shard_counts))
+        listing = self.out / f"{self.source.noun}.csv"
+        write_csv(listing, self.table.pieces())
+        origin = synthetic_origin(self.source.manifest)
         manifest = {
             "kind": "export",
             "count": sum(self.source.shard_counts.values()),
             "of": self.source.noun,
+            "files": {listing.name: 1, **count_by_folder(self._written_names())},
+            "synthetic": origin
+            and {key: origin[key] for key in ("model", "condition", "screened")},
             "recipe": recipe,
         }
         if self.zipped:
-            with atomic_write(self.options.out) as scratch, zipfile.ZipFile(scratch, "w") as whole:
-                for path in self.parts():
-                    with zipfile.ZipFile(path) as part:
-                        for member in part.infolist():
-                            whole.writestr(member.filename, part.read(member))
-                whole.write(self.out / listing, listing)
-                whole.writestr(MANIFEST, json.dumps(with_format("export", manifest), indent=1))
-            (self.out / listing).unlink()
-        else:
-            write_versioned(self.out / MANIFEST, "export", manifest)
+            self._write_zip(listing, manifest)
+        elif export_is_whole(manifest, count_exported(self.out)):
+            write_versioned(self.out / EXPORT, "export", manifest)
         shutil.rmtree(self.out / "parts")
+        if not self.read_manifest():
+            raise UserError(f"Files were deleted from {self.out} meanwhile. Repeat the command.")
+
+    def _written_names(self) -> Iterator[str]:
+        for path in self.parts():
+            with zipfile.ZipFile(path) as part:
+                yield from part.namelist()
+
+    def _write_zip(self, listing: Path, manifest: dict[str, Any]) -> None:
+        with atomic_write(self.options.out) as scratch, zipfile.ZipFile(scratch, "w") as whole:
+            for path in self.parts():
+                with zipfile.ZipFile(path) as part:
+                    for member in part.infolist():
+                        whole.writestr(member.filename, part.read(member))
+            whole.write(listing, listing.name)
+            whole.writestr(EXPORT, json.dumps(with_format("export", manifest), indent=1))
+            check_may_write(self.out)  # the zip lies outside the claimed folder
+        listing.unlink()
 
     def summary(self) -> list[str]:
         manifest = self.read_manifest()
-        assert manifest
         noun = manifest["of"]
         what = "PNG files" if noun == "images" else noun
-        return [f"{self.options.out}: {manifest['count']:,} {what}, listed in {noun}.csv."]
+        return [
+            f"{self.options.out}: {manifest['count']:,} {what}, listed in {noun}.csv.",
+            *synthetic_notes(synthetic_origin(self.source.manifest)),
+        ]
 
 
-def _image_files(
-    source: ImageSet, position: int, row: Any, masks: bool
-) -> Iterator[tuple[str, bytes]]:
-    name = file_name(row["id"])
-    yield f"images/{name}", _png(source.image(position))
+def _image_files(source: ImageSet, position: int, row: Any, name: str, masks: bool) -> Files:
+    warning = " ".join(synthetic_notes(synthetic_origin(source.manifest)))
+    yield f"images/{name}", _png(source.image(position), warning)
+    for kind in source.predictions:
+        positive = source.prediction(kind, position) >= 128
+        yield f"predictions/{kind}/{name}", _png(positive * np.uint8(255))
     if masks:
         yield f"masks/field_of_view/{name}", _png(source.mask(position))
         for kind in source.annotations:
@@ -178,8 +216,7 @@ def _image_files(
                 yield f"masks/{kind}/{name}", _png(source.annotation(kind, position))
 
 
-def _volume_files(volume: Volume, masks: bool) -> Iterator[tuple[str, bytes]]:
-    name = safe_name(volume.id)
+def _volume_files(volume: Volume, name: str, masks: bool) -> Files:
     for scan, pixels in enumerate(() if volume.bscans is None else volume.bscans):
         yield f"bscans/{name}/{scan:04}.png", _png(pixels)
     if volume.boundaries is None:
@@ -207,7 +244,9 @@ def _boundary_table(volume: Volume) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _png(pixels: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "PNG", compress_level=3)
+def _png(pixels: np.ndarray, comment: str = "") -> bytes:
+    buffer, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    if comment:
+        text.add_text("Comment", comment)
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=3, pnginfo=text)
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""The files that a set was made from, so that more can be appended and any shard made again.
+"""The ledger, `files.json`: the files that a set was made from, for appending and for repairs.
 
 Files come in batches, one for each command that brought new ones. A batch has shards of its own,
 and keeps the names, ids and labels that it was first given.
@@ -17,41 +17,51 @@ from hpc_retina.ingest.label_values import Value
 from hpc_retina.ingest.labels import STANDARD_COLUMNS
 from hpc_retina.ingest.sources import fold
 from hpc_retina.store.formats import read_versioned, write_versioned
+from hpc_retina.store.patient_ids import patient_key
 from hpc_retina.store.tables import UNKNOWN
 
 LEDGER = "files.json"
+RULES = 2
+"""The version of the rules by which names, folders and tables are read. A set keeps its own."""
 _PROBES = 20
 
 Record = dict[str, Any]
 Divide = Callable[[Sequence[Item]], list[int]]
-"""How many of these items each of their shards takes."""
+"""Given new items, says how many of them each new shard takes."""
 
 
 @dataclass
 class Batch:
+    """The files that one `ingest` command added to a set."""
+
     root: str
     """The name of the folder that its files' names are relative to."""
     records: list[Record]
     shards: list[int]
+    """How many of the records each of its shards holds."""
     val_is_given: bool
+    """Whether the given splits have a val part. If not, one is taken out of train."""
     finished: bool = False
 
 
 @dataclass
 class Ledger:
+    """The batches of a set, and what was settled when its first batch was read."""
+
     modality: str
     batches: list[Batch] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """Columns of the label tables that the set does not have."""
+    rules: int = RULES
+    cohort: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger | None":
-        """None if the folder has none, or nothing that was made from it."""
+        """None if the folder has no ledger, or no shard has been made from it yet."""
         if not (folder / LEDGER).is_file():
             return None
         stored = read_versioned(folder / LEDGER, "ledger")
-        batches = [Batch(**batch) for batch in stored["batches"]]
-        ledger = cls(stored["modality"], batches, stored["left_out"])
+        ledger = cls(**stored | {"batches": [Batch(**batch) for batch in stored["batches"]]})
         return ledger if ledger.batches[0].finished or any(folder.glob("shards/*.h5")) else None
 
     def write(self, folder: Path) -> None:
@@ -59,7 +69,7 @@ class Ledger:
         write_versioned(folder / LEDGER, "ledger", content, indent=None)
 
     def columns(self) -> dict[str, bool]:
-        """For each further column that the set has met, whether it has it."""
+        """For each non-standard column of the label tables so far, whether the set keeps it."""
         kept = self.batches[0].records[0]["labels"].keys() - STANDARD_COLUMNS
         return dict.fromkeys(self.left_out, False) | dict.fromkeys(kept, True)
 
@@ -73,7 +83,7 @@ class Layout:
     val_is_given: list[bool]
     """For each shard."""
     kept_shards: int
-    """How many are of batches that the folder already knew."""
+    """How many of the shards belong to batches that were in the ledger before this command."""
 
     @property
     def items(self) -> list[Item]:
@@ -83,7 +93,10 @@ class Layout:
 def lay_out(
     catalogue: Catalogue, earlier: Ledger | None, modality: str, divide: Divide, out: Path
 ) -> Layout:
-    """Refuses any change to the files of `earlier`, other than of an append that never finished."""
+    """Keep the files of `earlier` in their shards, and put the others into a new batch.
+
+    A change to an earlier file is refused, unless the file is of an append that never finished.
+    """
     free = {id(item): item for item in catalogue.items}
     batches: list[tuple[Batch, list[Item]]] = []
     for batch in earlier.batches if earlier else ():
@@ -109,7 +122,11 @@ def lay_out(
                 given = batch.val_is_given  # or a patient's new files could join another split
         root = fresh[0].entry.folder.rpartition("/")[2]
         batches.append((Batch(root, [*map(_record, fresh)], divide(fresh), given), fresh))
-    ledger = Ledger(modality, [batch for batch, _ in batches], catalogue.left_out)
+    ledger = replace(
+        earlier or Ledger(modality),
+        batches=[batch for batch, _ in batches],
+        left_out=catalogue.left_out,
+    )
     layout = Layout(ledger, [], [], kept_shards)
     for batch, items in batches:
         rest = iter(items)
@@ -141,20 +158,7 @@ def _recognise(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[Item, Reco
         if not (found := by_name[prefix + name] or by_name[name]):
             raise _Changed(f"{name} is no longer among the sources")
         item = found.pop(0)
-        before, now = (
-            [(n.rpartition("/")[2], size) for n, size in files]
-            for files in (record["files"], _files(item))
-        )
-        if before != now:
-            odd = next(
-                (file for file in [*before, *now] if (file in before) != (file in now)), before[0]
-            )
-            what = name if len(before) == len(now) == 1 else f"{odd[0]}, which belongs to {name},"
-            raise _Changed(
-                f"{what} has changed, come or gone"
-                if what != name
-                else f"{name} has changed in size"
-            )
+        _require_same_files(name, record["files"], _files(item))
         for column in sorted({*record["labels"], *item.labels}):
             was, value = (_known(labels.get(column)) for labels in (record["labels"], item.labels))
             if was != value:
@@ -164,8 +168,24 @@ def _recognise(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[Item, Reco
         yield item, record
 
 
+def _require_same_files(name: str, recorded: Sequence[Any], listed: Sequence[Any]) -> None:
+    """Compare an item's file, masks and pages by their last names and their sizes."""
+    before = [(path.rpartition("/")[2], size) for path, size in recorded]
+    now = [(path.rpartition("/")[2], size) for path, size in listed]
+    if before == now:
+        return
+    if len(before) == len(now) == 1:
+        raise _Changed(f"{name} has changed in size")
+    differing = [file for file in [*before, *now] if file not in before or file not in now]
+    file_name = (differing or before)[0][0]
+    raise _Changed(f"{file_name}, which belongs to {name}, has changed, come or gone")
+
+
 def _prefix(batch: Batch, by_name: Mapping[str, Sequence[Item]]) -> str:
-    """With a second source, or from a folder further up, names begin with more folders."""
+    """The folders that now stand in front of the batch's recorded names.
+
+    There are some if a second source has been added, or the source is now a folder further up.
+    """
     probes = {f"/{record['name']}" for record in batch.records[:_PROBES]}
     ends = tuple(probes)
     candidates = {""} | {
@@ -219,11 +239,12 @@ def _as_recorded(item: Item, record: Record) -> Item:
 
 
 def _conform(fresh: Sequence[Item], old: Sequence[Item], catalogue: Catalogue, out: Path) -> None:
-    """All shards have the same columns, of the same types, and one spelling of a patient."""
+    """Give new items the columns and types of the old ones, and their spelling of each patient."""
     model = {name: value for name, value in old[0].labels.items() if name not in STANDARD_COLUMNS}
-    spellings = {
-        fold(str(i.labels["patient"])): i.labels["patient"] for i in old if "patient" in i.labels
-    }
+    patients = [str(item.labels["patient"]) for item in old if "patient" in item.labels]
+    spellings = {patient_key(patient): patient for patient in patients}
+    # The first release kept 0017 and 17 apart. In such a set, each spelling keeps its own split.
+    exact_spellings = {fold(patient): patient for patient in patients}
     if added := sorted(fresh[0].labels.keys() - model.keys() - set(STANDARD_COLUMNS)):
         catalogue.left_out += added
         catalogue.notes.append(
@@ -232,7 +253,9 @@ def _conform(fresh: Sequence[Item], old: Sequence[Item], catalogue: Catalogue, o
     for item in fresh:
         standard = {name: value for name, value in item.labels.items() if name in STANDARD_COLUMNS}
         if "patient" in standard:
-            standard["patient"] = spellings.get(fold(str(standard["patient"])), standard["patient"])
+            patient = str(standard["patient"])
+            spelling = exact_spellings.get(fold(patient)) or spellings.get(patient_key(patient))
+            standard["patient"] = spelling or patient
         for name, value in model.items():
             if type(item.labels.get(name)) is not type(value):
                 held = "whole numbers from -1 up" if isinstance(value, int) else "numbers"

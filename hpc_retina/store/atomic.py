@@ -1,18 +1,28 @@
-"""Any job may die at any line, so files are written beside their place and then renamed."""
+"""Atomic writes. A job may die at any line, so a file is written beside its place and renamed."""
 
 import errno
 import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hpc_retina.errors import UserError
 
-SCRATCH_PATTERN = ".*.partial"
+SCRATCH_PATTERN = f".{'[0-9a-f]' * 16}.partial"
+
+WRITE_GUARDS: dict[Path, Callable[[Path], None]] = {}
+"""For each folder that this process has claimed, a check that raises if the claim has been lost."""
+
+
+def check_may_write(path: Path) -> None:
+    """Raise if `path` is in a folder that another command has taken over from this one."""
+    for folder in (path, *path.parents):
+        if guard := WRITE_GUARDS.get(folder):
+            guard(path)
 
 
 @contextmanager
@@ -27,6 +37,7 @@ def atomic_write(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
         yield scratch
         with scratch.open("rb") as file:
             os.fsync(file.fileno())  # a node that dies must not leave a name without its bytes
+        check_may_write(path)
         (os.link if exclusive else os.replace)(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -51,7 +62,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def has_appeared(path: Path) -> bool:
-    """For a file that another node writes. NFS may answer `exists` from a cache for a minute."""
+    """Whether a file that another node writes exists. NFS may answer `exists` from a cache."""
     try:
         return path.name in os.listdir(path.parent)  # noqa: PTH208
     except FileNotFoundError:
@@ -68,6 +79,7 @@ def read_json(path: Path) -> Any:
 
 
 def checksum(path: Path) -> str:
+    """The SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -15,8 +15,10 @@ from hpc_retina.store.volumes import VolumeSet, open_any
 
 
 class SetDataset(Dataset[dict[str, Any]]):
-    """Item i holds `image`, uint8 (3, H, W); `mask`, bool (H, W); `annotations`, a dict of such
-    masks; and each column of row i of `table`.
+    """A set of photographs as a torch `Dataset`.
+
+    Item i holds `image`, uint8 (3, H, W); `mask`, bool (H, W); `annotations`, a dict of such masks;
+    `predictions`, a dict of uint8 (H, W) probabilities; and each column of row i of `table`.
     """
 
     def __init__(self, images: ImageSet) -> None:
@@ -38,16 +40,21 @@ class SetDataset(Dataset[dict[str, Any]]):
                 name: torch.from_numpy(self._images.annotation(name, position))
                 for name in self._images.annotations
             },
+            "predictions": {
+                name: torch.from_numpy(self._images.prediction(name, position))
+                for name in self._images.predictions
+            },
             **{str(name): values.item(index) for name, values in self._columns.items()},
         }
 
 
 class VolumeDataset(Dataset[dict[str, Any]]):
-    """Item i holds each column of row i of `table`, `boundary_names` and these tensors.
+    """A set of OCT volumes, or their segmentation, as a torch `Dataset`.
 
-    `boundaries` is (scans, K, columns), and K is 0 without any. Scans have `bscans`, float32
-    (scans, rows, columns) from 0 to 1, and `second_boundaries`. A segmentation has `uncertainty`,
-    `quality_score` and `flagged`.
+    Item i holds each column of row i of `table`, `boundary_names`, `order` and `boundaries`, of
+    shape (scans, K, columns) for K boundaries. Volumes also have `second_boundaries` and `bscans`,
+    float32 (scans, rows, columns) from 0 to 1. A segmentation has `uncertainty`, `quality_score`
+    and `flagged`.
     """
 
     def __init__(self, volumes: VolumeSet) -> None:
@@ -71,7 +78,8 @@ class VolumeDataset(Dataset[dict[str, Any]]):
         tensors = {
             n: torch.from_numpy(absent.copy() if a is None else a) for n, a in arrays.items()
         }
-        return {**volume.row, "boundary_names": list(volume.boundary_names), **tensors}
+        facts = {"boundary_names": list(volume.boundary_names), "order": volume.order}
+        return {**volume.row, **facts, **tensors}
 
 
 def open_set(
@@ -80,5 +88,5 @@ def open_set(
     """Open a set, or its rows that match `where`, such as `"quality=good,usable split=train"`."""
     filters = TypeAdapter(Where).validate_python(where or {})
     opened = open_any(Path(path).expanduser().absolute(), filters)
-    opened.checks_shards = False  # a DataLoader's workers would read every shard in each epoch
+    opened.checks_whole_shards = False  # a DataLoader's workers would do so in each epoch
     return SetDataset(opened) if isinstance(opened, ImageSet) else VolumeDataset(opened)

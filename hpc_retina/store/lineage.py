@@ -1,4 +1,4 @@
-"""From a synthetic set back to the run that drew it, which knows the patients behind it."""
+"""Where a set comes from: the run that generated it, and what it passes on to derived sets."""
 
 import os
 from collections.abc import Sequence
@@ -10,19 +10,24 @@ from hpc_retina.store.runs import Run
 
 
 def run_behind(path: Path, offered: Sequence[Run] = ()) -> Run | None:
-    """One of `offered`, or the run where the set left it, if that still has its patient data."""
+    """The run that generated a set, if it is found with its patient data.
+
+    It is looked for among `offered`, and then at the relative path that the set records.
+    """
     if not (origin := sets.read_manifest(path).get("synthetic")):
         return None
-    near = path.resolve() / origin["run"]
-    present = (near / runs.MANIFEST).exists() and runs.model_intact(near)
-    for run in [*offered, *([Run(near)] if present else [])]:
+    candidates, recorded = list(offered), path.resolve() / origin["run"]
+    if (recorded / runs.MANIFEST).exists() and runs.model_intact(recorded):
+        candidates.append(Run(recorded))
+    for run in candidates:
         if run.identity == origin["model"] and run.seen and (run.path / runs.SCREEN).exists():
             return run
     return None
 
 
-def inherited_origin(source: Path, derived: Path) -> dict[str, Any] | None:
-    """What a set made from a synthetic one records of its run, by a path from its own folder."""
-    if not (origin := sets.read_manifest(source)["synthetic"]):
-        return None
-    return {**origin, "run": os.path.relpath(source.resolve() / origin["run"], derived.resolve())}
+def inherited_facts(source: sets.ImageSet, derived: Path) -> dict[str, Any]:
+    """What a set that is made from `source` takes over from it, as keywords for `finish_set`."""
+    if origin := sets.synthetic_origin(source.manifest):
+        origin["run"] = os.path.relpath(source.path.resolve() / origin["run"], derived.resolve())
+    mask_kinds = source.manifest.get("mask_kinds")
+    return {"cohort": source.cohort, "synthetic": origin, "mask_kinds": mask_kinds}

@@ -87,6 +87,19 @@ def _trial_1_to_2(trial: Content) -> Content:
     return {**trial, "values": _rename_keys(trial["values"])}
 
 
+def _export_1_to_2(export: Content) -> Content:
+    pictures = {"images": export["count"]} if export["of"] == "images" else {}
+    return {**export, "files": {f"{export['of']}.csv": 1, **pictures}}
+
+
+def _ledger_1_to_2(ledger: Content) -> Content:
+    return {**ledger, "rules": 1, "cohort": ""}
+
+
+def _seen_1_to_2(seen: Content) -> Content:
+    return {**seen, "cohorts": {}}
+
+
 def _attempt_1_to_2(attempt: Content) -> Content:
     attempt["distributed"] = attempt.pop("gang")
     return attempt
@@ -108,16 +121,17 @@ MIGRATIONS: Mapping[str, Sequence[Callable[[Content], Content]]] = {
     "run": [],
     "search": [_search_1_to_2],
     "result": [],
-    "export": [],
+    "export": [_export_1_to_2],
     "recipe": [_recipe_1_to_2],
     # In sets and results
     "shard": [],
-    "ledger": [],
+    "ledger": [_ledger_1_to_2],
+    "sources": [],
     "part": [],
     # In runs and searches. The content of a safetensors file is its header, plus "tensors".
     "model": [],
     "checkpoint": [_checkpoint_1_to_2],
-    "seen": [],
+    "seen": [_seen_1_to_2],
     "screen": [],
     "trial": [_trial_1_to_2],
     "trial result": [],

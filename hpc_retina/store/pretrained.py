@@ -1,4 +1,4 @@
-"""Pretrained weights: the one download. It happens where a command is typed, never in a job."""
+"""Pretrained weights. They are downloaded where a command is typed, never inside a job."""
 
 import os
 from pathlib import Path
@@ -7,14 +7,16 @@ from hpc_retina.console import say
 from hpc_retina.errors import UserError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
+"""The commit of each default model, so that a later upload cannot change a result."""
 
 
 class Unreachable(UserError):
-    pass
+    """The weights are neither in the cache nor downloadable."""
 
 
 def fetch(name_or_folder: str, *, download: bool = True) -> Path:
-    """A folder with the model's files. A model that is in the cache causes no contact."""
+    """The folder with a model's files. The network is not used if they are in the cache."""
     folder = Path(name_or_folder).expanduser().absolute()
     if folder.is_dir():
         for name in (CONFIG, WEIGHTS):
@@ -27,7 +29,11 @@ def fetch(name_or_folder: str, *, download: bool = True) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = [try_to_load_from_cache(name_or_folder, name) for name in (CONFIG, WEIGHTS)]
+    revision = REVISIONS.get(name_or_folder)
+    cached = [
+        try_to_load_from_cache(name_or_folder, name, revision=revision)
+        for name in (CONFIG, WEIGHTS)
+    ]
     if all(isinstance(path, str) for path in cached):
         return Path(str(cached[0])).parent
     if not download:
@@ -37,8 +43,8 @@ def fetch(name_or_folder: str, *, download: bool = True) -> Path:
         )
     say(f"Downloading {name_or_folder} from Hugging Face. No data of yours is sent.")
     try:
-        hf_hub_download(name_or_folder, CONFIG)
-        return Path(hf_hub_download(name_or_folder, WEIGHTS)).parent
+        hf_hub_download(name_or_folder, CONFIG, revision=revision)
+        return Path(hf_hub_download(name_or_folder, WEIGHTS, revision=revision)).parent
     except Exception as error:  # the client's errors have no common base
         raise Unreachable(
             f"{name_or_folder} could not be downloaded ({type(error).__name__}).\n"

@@ -1,9 +1,9 @@
-"""A run is a folder holding one trained model. It is finished once it holds `run.json`."""
+"""Runs: folders that hold one trained model. A run is finished once it holds `run.json`."""
 
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,15 @@ SCREEN = f"{PATIENT_DATA}/screen.safetensors"
 
 @dataclass(frozen=True)
 class Seen:
-    """What a model was fitted or selected on, itself or through the generator of its images."""
+    """The patients and photographs that a model was fitted or selected on."""
 
-    patients: list[str]
-    fingerprints: list[str]
-    others: bool
+    patients: list[str] = field(default_factory=list)
+    """The patient ids from sets that state no cohort."""
+    fingerprints: list[str] = field(default_factory=list)
+    others: bool = False
     """Whether there may be more, behind a synthetic set or a parent run without its data."""
+    cohorts: dict[str, list[str]] = field(default_factory=dict)
+    """The patient ids of each cohort that was stated."""
 
 
 class Run:
@@ -51,21 +54,10 @@ class Run:
 
     @cached_property
     def seen(self) -> Seen | None:
-        """None for a run that was shared without its patient data."""
+        """What the model was trained on. None if the run was shared without its patient data."""
         if not (self.path / SEEN).exists():
             return None
         return Seen(**read_versioned(self.path / SEEN, "seen"))
-
-    def seen_notes(self) -> list[str]:
-        if self.seen:
-            behind = (
-                f"The patients behind {self.path}'s synthetic images or --init run are not known"
-            )
-            return [f"{behind}, so only the test split is scored."] if self.seen.others else []
-        return [
-            f"{self.path} has no {SEEN}, so any image may be one that it trained on, and none "
-            "can be scored."
-        ]
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -85,13 +77,18 @@ def model_intact(path: Path) -> bool:
 
 
 def write_seen(path: Path, parts: Sequence[Seen]) -> None:
-    (path / PATIENT_DATA).mkdir(mode=0o750, exist_ok=True)
-    whole = Seen(
-        sorted({patient for part in parts for patient in part.patients}),
-        sorted({code for part in parts for code in part.fingerprints if code}),
-        any(part.others for part in parts),
+    (path / PATIENT_DATA).mkdir(mode=0o770, exist_ok=True)  # the umask decides for the group
+    cohorts = sorted({cohort for part in parts for cohort in part.cohorts})
+    merged = Seen(
+        patients=sorted({patient for part in parts for patient in part.patients}),
+        fingerprints=sorted({code for part in parts for code in part.fingerprints if code}),
+        others=any(part.others for part in parts),
+        cohorts={
+            cohort: sorted({patient for part in parts for patient in part.cohorts.get(cohort, ())})
+            for cohort in cohorts
+        },
     )
-    write_versioned(path / SEEN, "seen", asdict(whole))
+    write_versioned(path / SEEN, "seen", asdict(merged))
 
 
 def finish_run(path: Path, facts: Mapping[str, Any]) -> None:
@@ -112,7 +109,7 @@ def validation_at(path: Path, images_seen: int) -> dict[str, float]:
 
 
 def images_seen(path: Path) -> int:
-    """How far training has come, from the end of its metrics alone."""
+    """How many images training has seen. Only the end of the metrics file is read."""
     if not (path / METRICS).exists():
         return 0
     with (path / METRICS).open("rb") as file:

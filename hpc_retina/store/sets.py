@@ -1,4 +1,4 @@
-"""A set is a folder of shards. It is finished once it holds `set.json`."""
+"""Sets: folders of shards. A set is finished once it holds `set.json`."""
 
 import os
 from abc import ABC, abstractmethod
@@ -10,24 +10,37 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import h5py
 import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import checksum, digest
 from hpc_retina.store.formats import read_versioned, write_versioned
-from hpc_retina.store.manifests import SET, damaged, lost_shards, require_intact
+from hpc_retina.store.manifests import SET, damaged, lost_shards, recorded_shards, require_intact
 from hpc_retina.store.pictures import thumbnail, write_grid
-from hpc_retina.store.shards import open_shard, read_columns, read_skipped
+from hpc_retina.store.shards import (
+    ShardReader,
+    open_shard,
+    partial_checksums,
+    read_columns,
+    read_skipped,
+    table_crc32,
+)
 from hpc_retina.store.tables import SPLITS, describe_where, matches, write_csv
 
 MANIFEST = SET
 SHUFFLED_SHARDS = 384
-"""How many a reader in random order may keep open, of the usual limit of 1,024 files."""
-_PREVIEW_COUNT, _PREVIEW_PX = 64, 128
+"""How many shards a reader in random order may keep open. The usual limit is 1,024 files."""
+NOT_SCREENED = "Not screened: these images may be near-copies of patients' photographs."
+_SCREENING_UNKNOWN = (
+    "Perhaps not screened: the set does not record it, so treat these images as patient data."
+)
+_PREVIEW_COUNT = 64
+_PREVIEW_PX = 128
+_READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError)
+"""What h5py raises for a damaged file."""
 _KINDS = {
-    "images": ("fundus photographs", "every command but `train layers` and `segment`"),
+    "images": ("fundus photographs", "every command but `train layers`"),
     "volumes": ("OCT scans", "`train layers`, `segment`, `assess` and `export`"),
     "segmentation": ("a segmentation, without its OCT scans", "`assess` and `export`"),
 }
@@ -39,16 +52,18 @@ class ShardedSet(ABC):
 
     kinds: ClassVar[tuple[str, ...]]
     noun: ClassVar[str]
-    checks_shards = True
-    """Whether a shard's checksum is compared before its pixels or boundaries are first read."""
+    checks_whole_shards = True
+    """Whether a shard without row checksums is checked in full before it is first read from."""
     open_shards = 16
-    """How many stay open. HDF5 keeps half a megabyte and more for each."""
+    """How many shards stay open. HDF5 keeps half a megabyte or more for each."""
 
     def __init__(self, path: Path, where: Mapping[str, Sequence[str]] | None = None) -> None:
         self.path, self.where = path, dict(where or {})
         self.manifest = read_manifest(path)
         self.kind: str = self.manifest["kind"]
         self.require(*self.kinds)
+        self.cohort: str = self.manifest.get("cohort", "")
+        """Whose numbering its patient ids use. Empty if that was not stated."""
         self.shards = [path / "shards" / shard["name"] for shard in self.manifest["shards"]]
         self._starts = np.cumsum([0, *(shard["count"] for shard in self.manifest["shards"])])
         self._files: OrderedDict[int, Any] = OrderedDict()
@@ -68,7 +83,7 @@ class ShardedSet(ABC):
 
     @property
     def identity(self) -> str:
-        """Depends on what the whole set holds, not on where it lies."""
+        """A checksum of what the whole set holds, whatever its path and filter."""
         return self.identity_of_first(len(self.shards))
 
     def identity_of_first(self, shards: int) -> str:
@@ -76,7 +91,7 @@ class ShardedSet(ABC):
         return digest([shard["sha256"] for shard in self.manifest["shards"][:shards]])
 
     def go_back_to(self, identity: str) -> None:
-        """Forget the shards appended since the set had `identity`, if ever. Call it first."""
+        """Ignore the shards appended since the set had `identity`. Call it before any reading."""
         counts = range(len(self.shards), 0, -1)
         if count := next((n for n in counts if self.identity_of_first(n) == identity), None):
             self.shards, self._starts = self.shards[:count], self._starts[: count + 1]
@@ -86,13 +101,19 @@ class ShardedSet(ABC):
 
     def all_rows(self, shard: int) -> pd.DataFrame:
         """One shard's table, indexed by position in the whole set."""
-        with open_shard(self.shards[shard]) as file:
-            table = read_columns(file)
+        try:
+            with open_shard(self.shards[shard]) as file:
+                table = read_columns(file)
+        except _READ_ERRORS as error:
+            raise damaged(self.shards[shard], error) from None
+        recorded = self.manifest["shards"][shard].get("table_crc32")
+        if recorded is not None and table_crc32(table) != recorded:
+            raise damaged(self.shards[shard], f"its columns do not match their checksum in {SET}")
         table.index += self.shard_start(shard)
         return table
 
     def shard_table(self, shard: int) -> pd.DataFrame:
-        """Those that match."""
+        """The rows of one shard that match the filter."""
         table = self.all_rows(shard)
         return table[matches(table, self.where)] if len(table) else table
 
@@ -117,7 +138,7 @@ class ShardedSet(ABC):
         return {shard: count for shard, count in enumerate(counts) if count}
 
     def matching_bytes(self) -> int:
-        """About how much of the shards the matching rows take."""
+        """Roughly how many bytes the matching rows take."""
         listed = self.manifest["shards"]
         return sum(
             listed[n]["bytes"] * used // listed[n]["count"] for n, used in self.shard_counts.items()
@@ -129,7 +150,7 @@ class ShardedSet(ABC):
 
     @abstractmethod
     def _open(self, shard: int) -> Any:
-        """Whatever is worth keeping of an open shard."""
+        """Open a shard. What this returns is kept for later reads."""
 
     @contextmanager
     def _at(self, position: int) -> Iterator[tuple[Any, int]]:
@@ -137,15 +158,16 @@ class ShardedSet(ABC):
         if self._pid != os.getpid():  # HDF5 handles do not survive a fork
             self._files, self._pid = OrderedDict(), os.getpid()
         shard = int(np.searchsorted(self._starts, position, side="right")) - 1
-        if self.checks_shards:
-            require_intact(self.shards[shard], self.manifest["shards"][shard]["sha256"])
-        opened = self._files.pop(shard, None) or self._open(shard)
-        self._files[shard] = opened
-        if len(self._files) > self.open_shards:
-            self._files.popitem(last=False)
+        recorded = self.manifest["shards"][shard]
+        if self.checks_whole_shards and "checksums_crc32" not in recorded:
+            require_intact(self.shards[shard], recorded["sha256"])
         try:
+            opened = self._files.pop(shard, None) or self._open(shard)
+            self._files[shard] = opened
+            if len(self._files) > self.open_shards:
+                self._files.popitem(last=False)
             yield opened, position - self.shard_start(shard)
-        except OSError as error:
+        except _READ_ERRORS as error:
             raise damaged(self.shards[shard], error) from None
 
     def _no_match(self) -> UserError:
@@ -159,6 +181,8 @@ class ShardedSet(ABC):
 
 
 class ImageSet(ShardedSet):
+    """A set of square fundus photographs. A position is an index of `table` or `shard_table`."""
+
     kinds = ("images",)
     noun = "images"
 
@@ -177,27 +201,19 @@ class ImageSet(ShardedSet):
         return self._read("mask", position) != 0
 
     def annotation(self, name: str, position: int) -> np.ndarray:
-        """bool (H, W); it means nothing where the column `has_<name>` is false."""
+        """A drawn mask, bool (H, W). It means nothing where the column `has_<name>` is false."""
         return self._read(f"annotations/{name}", position) != 0
 
     def prediction(self, name: str, position: int) -> np.ndarray:
-        """A segmenter's probabilities as uint8 (H, W). From 128 on, a pixel is positive."""
+        """A predicted mask, as uint8 (H, W) probabilities. A pixel is positive from 128."""
         return self._read(f"predictions/{name}", position)
 
-    def _read(self, name: str, position: int) -> np.ndarray:
-        with self._at(position) as (stacks, row):
-            return stacks[name][row]
+    def _read(self, array: str, position: int) -> np.ndarray:
+        with self._at(position) as (reader, row):
+            return reader.read(array, row)
 
-    def window(self, name: str, position: int, rows: slice, columns: slice) -> np.ndarray:
-        """A part of one plane of the dataset `name`, such as `images` or `annotations/vessels`."""
-        with self._at(position) as (stacks, row):
-            return stacks[name][row, rows, columns]
-
-    def _open(self, shard: int) -> dict[str, h5py.Dataset]:
-        file = open_shard(self.shards[shard])
-        names = ["images", "mask", *(f"annotations/{name}" for name in self.annotations)]
-        names += [f"predictions/{name}" for name in self.predictions]
-        return {name: file[name] for name in names}
+    def _open(self, shard: int) -> ShardReader:
+        return ShardReader(self.shards[shard], self.manifest["shards"][shard])
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -216,21 +232,23 @@ def finish_set(
     shards: Sequence[Path],
     recipe: Mapping[str, Any],
     *,
+    cohort: str = "",
     synthetic: Mapping[str, Any] | None = None,
+    mask_kinds: Mapping[str, str] | None = None,
     notes: Sequence[str] = (),
     skipped: Sequence[Sequence[str]] = (),
 ) -> None:
     """Write `skipped.csv`, `preview.png` and, last, `set.json`.
 
-    `synthetic` says how a generated set was drawn; `notes` are sentences for its summary;
+    `synthetic` says how a generated set was drawn. `notes` are sentences for the summary.
     `skipped` adds (source, reason) rows to those that the shards hold.
     """
     counts, facts = take_stock(path, shards, skipped, "image")
     with open_shard(shards[-1]) as file:
-        size, annotations = file["images"].shape[1], list(file.get("annotations", ()))
-        facts["predictions"] = list(file.get("predictions", ()))
+        facts["size"] = file["images"].shape[1]
+        facts |= {group: list(file.get(group, ())) for group in ("annotations", "predictions")}
     _write_preview(path / "preview.png", shards, counts)
-    facts |= {"size": size, "synthetic": synthetic, "annotations": annotations}
+    facts |= {"cohort": cohort, "synthetic": synthetic, "mask_kinds": dict(mask_kinds or {})}
     write_manifest(path, "images", {**facts, "notes": list(notes)}, recipe, shards, counts)
 
 
@@ -270,11 +288,21 @@ def write_manifest(
     shards: Sequence[Path],
     counts: Sequence[int],
 ) -> None:
+    """Write `set.json`. A shard that it already lists keeps its checksum, so damage still shows."""
+    recorded = recorded_shards(path)
+    new = [shard for shard in shards if shard.name not in recorded]
     with ThreadPoolExecutor(4) as pool:
-        checksums = list(pool.map(checksum, shards))
+        checksums = dict(zip(new, pool.map(checksum, new), strict=True))
     listed = [
-        {"name": shard.name, "count": count, "bytes": shard.stat().st_size, "sha256": sha256}
-        for shard, count, sha256 in zip(shards, counts, checksums, strict=True)
+        recorded.get(shard.name)
+        or {
+            "name": shard.name,
+            "count": count,
+            "bytes": shard.stat().st_size,
+            "sha256": checksums[shard],
+            **partial_checksums(shard),
+        }
+        for shard, count in zip(shards, counts, strict=True)
     ]
     manifest = {"kind": kind, **facts, "recipe": recipe, "shards": listed}
     write_versioned(path / MANIFEST, "set", manifest)
@@ -291,6 +319,25 @@ def _write_preview(path: Path, shards: Sequence[Path], counts: Sequence[int]) ->
     write_grid(path, images)
 
 
+def synthetic_origin(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How a set's images were generated, or None if they are real.
+
+    `screened` says whether near-copies of training photographs were removed. It is None for a set
+    that the first release derived from a generated one, since that did not record it.
+    """
+    if not manifest.get("synthetic"):
+        return None
+    return {"screened": manifest["recipe"]["settings"].get("screen"), **manifest["synthetic"]}
+
+
+def synthetic_notes(origin: Mapping[str, Any] | None) -> list[str]:
+    """What every summary of these images, and of anything made from them, must say."""
+    if not origin:
+        return []
+    screening = {True: [], False: [NOT_SCREENED], None: [_SCREENING_UNKNOWN]}
+    return ["Synthetic: a model generated these images.", *screening[origin["screened"]]]
+
+
 def summarise_set(path: Path) -> list[str]:
     manifest = read_manifest(path)
     splits = ", ".join(f"{count:,} {split}" for split, count in manifest["splits"].items())
@@ -303,7 +350,10 @@ def summarise_set(path: Path) -> list[str]:
         lines.append(f"Files skipped: {manifest['skipped']:,}; skipped.csv gives each reason.")
     noun = "images" if manifest["kind"] == "images" else "volumes"
     lines += _unknown_patients(manifest["unknown_patients"], noun)
-    return [*lines, *manifest["notes"], f"Preview: {path / 'preview.png'}"]
+    if manifest.get("cohort"):
+        lines.append(f"Cohort: {manifest['cohort']}.")
+    lines += dict.fromkeys([*synthetic_notes(synthetic_origin(manifest)), *manifest["notes"]])
+    return [*lines, f"Preview: {path / 'preview.png'}"]
 
 
 def unknown_patients_notes(tables: Iterable[pd.DataFrame], noun: str = "images") -> list[str]:

@@ -1,23 +1,32 @@
-"""One HDF5 file of images. It opens with plain h5py and no plugin."""
+"""Shards: the HDF5 files of a set. They open with plain h5py and no plug-in."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 import pandas as pd
 from isal import isal_zlib
+from isal.isal_zlib import crc32
 
-from hpc_retina.store.atomic import atomic_write
+from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import atomic_write, checksum
 from hpc_retina.store.formats import check_format, current_format
-from hpc_retina.store.manifests import damaged
+from hpc_retina.store.manifests import SET, damaged, recorded_shards
 
-RESERVED = frozenset({"images", "mask", "annotations", "predictions", "skipped", "image", "file"})
+CHECKSUMS = "checksums"
+"""A dataset with the CRC-32 of each row of each array. Its attribute `arrays` names its columns."""
+RESERVED = frozenset(
+    {"images", "mask", "annotations", "predictions", "skipped", CHECKSUMS, "image", "file"}
+)
 """Names that a column cannot have."""
+_SHORT_FINGERPRINT_DIGITS = 64
+
+Masks = Mapping[str, np.ndarray]
 
 
 def shard_paths(folder: Path, count: int) -> list[Path]:
@@ -26,15 +35,23 @@ def shard_paths(folder: Path, count: int) -> list[Path]:
 
 
 def deflate(chunk: bytes) -> bytes:
-    """What HDF5's gzip filter reads. ISA-L makes it seven times as fast as zlib, and 5% larger."""
+    """Compress for HDF5's gzip filter. ISA-L is seven times as fast as zlib, and 5% larger."""
     return isal_zlib.compress(chunk, 1)
 
 
-class _Stack:
-    """A dataset that grows by whole chunks, past h5py's slicing, which costs more than gzip."""
+class Chunk(NamedTuple):
+    """One image or mask as it is stored, and the CRC-32 of its pixels."""
+
+    stored: bytes
+    crc32: int
+
+
+class _ArrayWriter:
+    """A dataset that grows by whole chunks. h5py's own slicing would cost more than gzip does."""
 
     def __init__(self, file: h5py.File, name: str, shape: tuple[int, ...], gzip: bool) -> None:
-        self._shape, self._gzip, self._count = shape, gzip, 0
+        self.name, self._shape, self._gzip = name, shape, gzip
+        self.checksums: list[int] = []
         self._dataset = file.create_dataset(
             name,
             (0, *shape),
@@ -44,19 +61,20 @@ class _Stack:
             compression=1 if gzip else None,
         ).id
 
-    def pack(self, item: np.ndarray) -> bytes:
+    def pack(self, item: np.ndarray) -> Chunk:
         assert item.shape == self._shape
-        chunk = item.astype(np.uint8, copy=False).tobytes()
-        return deflate(chunk) if self._gzip else chunk
+        pixels = item.astype(np.uint8, copy=False).tobytes()
+        return Chunk(deflate(pixels) if self._gzip else pixels, crc32(pixels))
 
-    def append(self, chunk: bytes) -> None:
-        self._dataset.set_extent((self._count + 1, *self._shape))
-        self._dataset.write_direct_chunk((self._count, *[0] * len(self._shape)), chunk)
-        self._count += 1
+    def append(self, chunk: Chunk) -> None:
+        row = len(self.checksums)
+        self._dataset.set_extent((row + 1, *self._shape))
+        self._dataset.write_direct_chunk((row, *[0] * len(self._shape)), chunk.stored)
+        self.checksums.append(chunk.crc32)
 
 
 class ShardWriter:
-    """Appends to a shard, holding no image in memory."""
+    """Appends images to a shard, and keeps none of them in memory."""
 
     def __init__(
         self,
@@ -66,12 +84,11 @@ class ShardWriter:
         predictions: Sequence[str],
         gzip: bool,
     ) -> None:
-        self._annotations, self._predictions = annotations, predictions
-        masks = ["mask", *(f"annotations/{name}" for name in annotations)]
-        masks += [f"predictions/{name}" for name in predictions]
-        self._stacks = [
-            _Stack(file, "images", (size, size, 3), gzip),
-            *(_Stack(file, name, (size, size), gzip=True) for name in masks),
+        self._file, self._annotations, self._predictions = file, annotations, predictions
+        masks = mask_arrays(annotations, predictions)
+        self._arrays = [
+            _ArrayWriter(file, "images", (size, size, 3), gzip),
+            *(_ArrayWriter(file, name, (size, size), gzip=True) for name in masks),
         ]
         self.columns: dict[str, list[Any]] = defaultdict(list)
         self.skipped: list[tuple[str, str]] = []
@@ -82,34 +99,34 @@ class ShardWriter:
         image: np.ndarray,
         mask: np.ndarray,
         row: Mapping[str, Any],
-        annotations: Mapping[str, np.ndarray] | None = None,
-        predictions: Mapping[str, np.ndarray] | None = None,
+        annotations: Masks | None = None,
+        predictions: Masks | None = None,
     ) -> None:
-        """Add a uint8 (H, W, 3) image, its (H, W) field of view, its columns and its annotations.
+        """Add a uint8 (H, W, 3) image, its (H, W) field of view, its columns and its masks.
 
         Every row of a set has the same columns, each always str, int, float or bool. For each of
         the shard's annotations, the column `has_<name>` records whether this image came with it.
-        `predictions` are uint8 probabilities, one for each that the shard was opened with.
+        Every image needs all of the shard's predictions, as uint8 probabilities.
         """
-        marks = {f"has_{name}": name in (annotations or {}) for name in self._annotations}
-        self.add_packed(self.pack(image, mask, annotations, predictions), {**row, **marks})
+        present = {f"has_{name}": name in (annotations or {}) for name in self._annotations}
+        self.add_packed(self.pack(image, mask, annotations, predictions), {**row, **present})
 
     def pack(
         self,
         image: np.ndarray,
         mask: np.ndarray,
-        annotations: Mapping[str, np.ndarray] | None = None,
-        predictions: Mapping[str, np.ndarray] | None = None,
-    ) -> list[bytes]:
+        annotations: Masks | None = None,
+        predictions: Masks | None = None,
+    ) -> list[Chunk]:
         """The costly half of `add`, which any thread may do."""
         drawn = [(annotations or {}).get(name, np.zeros_like(mask)) for name in self._annotations]
-        planes = [image, *(plane != 0 for plane in (mask, *drawn))]
-        planes += [(predictions or {})[name] for name in self._predictions]
-        return list(map(_Stack.pack, self._stacks, planes))
+        predicted = [(predictions or {})[name] for name in self._predictions]
+        planes = [image, *(plane != 0 for plane in (mask, *drawn)), *predicted]
+        return list(map(_ArrayWriter.pack, self._arrays, planes))
 
-    def add_packed(self, chunks: Sequence[bytes], row: Mapping[str, Any]) -> None:
-        for stack, chunk in zip(self._stacks, chunks, strict=True):
-            stack.append(chunk)
+    def add_packed(self, chunks: Sequence[Chunk], row: Mapping[str, Any]) -> None:
+        for array, chunk in zip(self._arrays, chunks, strict=True):
+            array.append(chunk)
         for name, value in row.items():
             self.columns[name].append(value)
 
@@ -117,14 +134,44 @@ class ShardWriter:
         """Record a file that could not be stored, for `skipped.csv`."""
         self.skipped.append((source, reason))
 
+    def write_table(self) -> None:
+        for name, values in self.columns.items():
+            if isinstance(values[0], str):
+                self._file.create_dataset(name, data=values, dtype=h5py.string_dtype())
+            else:
+                self._file[name] = np.asarray(values)
+        self._file.attrs["columns"] = json.dumps(list(self.columns))
+        if self.skipped:
+            self._file["skipped"] = json.dumps(self.skipped)
+        write_header_patients(self._file, self.header_patients)
+
+    def write_checksums(self) -> None:
+        self._file[CHECKSUMS] = np.array([array.checksums for array in self._arrays], "<u4").T
+        self._file[CHECKSUMS].attrs["arrays"] = json.dumps([array.name for array in self._arrays])
+
+
+def mask_arrays(annotations: Sequence[str], predictions: Sequence[str]) -> list[str]:
+    """The names of a shard's datasets of masks."""
+    drawn = [f"annotations/{name}" for name in annotations]
+    return ["mask", *drawn, *(f"predictions/{name}" for name in predictions)]
+
 
 @contextmanager
 def new_shard(path: Path) -> Iterator[h5py.File]:
-    # One process writes and nobody reads until the rename, so HDF5's lock, which some network
-    # filesystems refuse, is not needed.
-    with atomic_write(path) as scratch, h5py.File(scratch, "w", locking=False) as file:
-        file.attrs["format"] = current_format("shard")
-        yield file
+    """Write a shard atomically. If it replaces a lost one, it must match that one's checksum."""
+    with atomic_write(path) as scratch:
+        # One process writes and nobody reads until the rename, so HDF5's lock, which some network
+        # filesystems refuse, is not needed.
+        with h5py.File(scratch, "w", locking=False) as file:
+            file.attrs["format"] = current_format("shard")
+            yield file
+        recorded = recorded_shards(path.parents[1]).get(path.name)
+        if recorded and checksum(scratch) != recorded["sha256"]:
+            raise UserError(
+                f"{path} was made again, and does not match its checksum in {SET}. Its source "
+                "files, the software or the kind of device must have changed.\n"
+                "Restore the shard from a backup, or make the whole set again in a new --out."
+            )
 
 
 @contextmanager
@@ -137,22 +184,21 @@ def write_shard(
     gzip: bool = False,
 ) -> Iterator[ShardWriter]:
     """Write a shard of `size` px images, whole or not at all."""
+    recorded = recorded_shards(path.parents[1]).get(path.name)
+    # The first release wrote no row checksums and shorter fingerprints. A repair must do likewise.
+    first_release = recorded is not None and "checksums_crc32" not in recorded
     with new_shard(path) as file:
         writer = ShardWriter(file, size, annotations, predictions, gzip)
         yield writer
-        for name, values in writer.columns.items():
-            if isinstance(values[0], str):
-                file.create_dataset(name, data=values, dtype=h5py.string_dtype())
-            else:
-                file[name] = np.asarray(values)
-        file.attrs["columns"] = json.dumps(list(writer.columns))
-        if writer.skipped:
-            file["skipped"] = json.dumps(writer.skipped)
-        write_header_patients(file, writer.header_patients)
+        if first_release and (codes := writer.columns.get("fingerprint")):
+            writer.columns["fingerprint"] = [code[:_SHORT_FINGERPRINT_DIGITS] for code in codes]
+        writer.write_table()
+        if not first_release:
+            writer.write_checksums()
 
 
 def write_header_patients(file: h5py.File, people: Mapping[str, str]) -> None:
-    """By id, the keyed hash of the patient in its file's header."""
+    """Store, for each id, the keyed hash of the patient in its file's header."""
     if people:
         file.attrs["header_patients"] = json.dumps(people)
 
@@ -171,6 +217,8 @@ def open_shard(path: Path) -> h5py.File:
 
 
 def read_columns(file: h5py.File) -> pd.DataFrame:
+    """A shard's table, with a row for each image or volume."""
+
     def values(column: h5py.Dataset) -> np.ndarray:
         return column.asstr()[:] if h5py.check_string_dtype(column.dtype) else column[:]
 
@@ -183,3 +231,47 @@ def read_skipped(file: h5py.File) -> list[list[str]]:
     if "skipped" in file.attrs:
         return json.loads(file.attrs["skipped"])
     return json.loads(file["skipped"][()]) if "skipped" in file else []
+
+
+def table_crc32(table: pd.DataFrame) -> int:
+    """A checksum of the names and values in an image shard's table."""
+    return crc32(json.dumps([[name, column.tolist()] for name, column in table.items()]).encode())
+
+
+def partial_checksums(path: Path) -> dict[str, int]:
+    """What `set.json` records so that a part of a shard can be checked without reading the rest."""
+    with open_shard(path) as file:
+        if not isinstance(file.get(CHECKSUMS), h5py.Dataset):
+            return {}
+        return {
+            "table_crc32": table_crc32(read_columns(file)),
+            "checksums_crc32": crc32(file[CHECKSUMS][:].tobytes()),
+        }
+
+
+class ShardReader:
+    """An open shard of images. It checks each image or mask against its checksum as it reads it.
+
+    `recorded` is the shard's entry in `set.json`, which vouches for those checksums.
+    """
+
+    def __init__(self, path: Path, recorded: Mapping[str, Any]) -> None:
+        self._path, self._file = path, open_shard(path)
+        self._arrays: dict[str, h5py.Dataset] = {}
+        self._checksums: dict[str, np.ndarray] = {}
+        if "checksums_crc32" in recorded:
+            checksums = self._file[CHECKSUMS]
+            values = checksums[:]
+            if crc32(values.tobytes()) != recorded["checksums_crc32"]:
+                raise damaged(path, f"its checksums are not those that {SET} records")
+            self._checksums = dict(
+                zip(json.loads(checksums.attrs["arrays"]), values.T, strict=True)
+            )
+
+    def read(self, array: str, row: int) -> np.ndarray:
+        if array not in self._arrays:
+            self._arrays[array] = self._file[array]
+        pixels: np.ndarray = self._arrays[array][row]
+        if self._checksums and crc32(pixels.data) != self._checksums[array][row]:
+            raise damaged(self._path, f"row {row} of {array} does not match its checksum")
+        return pixels

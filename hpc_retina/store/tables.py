@@ -30,7 +30,9 @@ def settle_split(patient: str, official: str | None, val_is_given: bool) -> str:
 
 
 UNKNOWN = -1
-CODES = {"quality": ("good", "usable", "reject")}
+PREDICTED = "predicted_"
+"""The prefix of a column that a grader has added to a set."""
+CODES = dict.fromkeys(("quality", f"{PREDICTED}quality"), ("good", "usable", "reject"))
 """The names of the integer codes of a column."""
 
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -14,7 +14,7 @@ import pandas as pd
 from hpc_retina.cluster.jobs import Job, Recipe
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.metrics.leakage import SeenPatients
-from hpc_retina.store.lineage import inherited_origin
+from hpc_retina.store.lineage import inherited_facts
 from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import ShardWriter, write_shard
@@ -85,7 +85,7 @@ class AppliesRun(Job, Generic[ModelT]):
 
     @cached_property
     def seen_patients(self) -> SeenPatients:
-        return SeenPatients(self.source, [self.run])
+        return SeenPatients(self.source, [self.run], self.options.other_cohort)
 
     def inputs(self) -> dict[str, Any]:
         self.check(self.model)
@@ -152,5 +152,4 @@ class DerivedSetJob(SetJob):
             shard.add(images[number], batch.masks[number], row, annotations, predictions)
 
     def finish(self, recipe: Recipe) -> None:
-        synthetic = inherited_origin(self.source.path, self.out)
-        finish_set(self.out, self.parts(), recipe, synthetic=synthetic)
+        finish_set(self.out, self.parts(), recipe, **inherited_facts(self.source, self.out))

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from hpc_retina.config.method import FundusConfig, MethodConfig
 from hpc_retina.errors import UserError
-from hpc_retina.metrics.leakage import overlaps
+from hpc_retina.metrics.leakage import Overlap, OverlapFinder, record_seen
 from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.lineage import run_behind
 from hpc_retina.store.runs import Run, Seen
@@ -56,24 +57,44 @@ def select_images(
             f"None of the {len(pool):,} chosen images is in the train split, which is all that "
             "`train` fits on.\nLoosen --where, or ingest more patients."
         )
-    met = overlaps(val.table, train.table["patient"], train.table.get("fingerprint", ()))
-    data = TrainingData(train, val.subset(~met), size)
+    leaked = shared_with_train(sets, train.table, val.table)
+    data = TrainingData(train, val.subset(~leaked), size)
     notes = [
         f"Fitting on {len(train):,} train images and validating on {len(data.val):,} val images, "
         f"at {size} px. The {len(pool) - len(train) - len(val):,} test images are not read."
     ]
-    if met.any():
+    if leaked.any():
         notes.append(
-            f"Val images left out for sharing a patient or a photograph with train: {met.sum():,}."
+            "Val images left out for sharing a patient id or a photograph with train: "
+            f"{leaked.sum():,}."
         )
     if not len(data.val):
         notes.append("With no val image, nothing is validated and the last model is kept.")
     return data, notes
 
 
+def shared_with_train(
+    sets: Sequence[ShardedSet], train: pd.DataFrame, val: pd.DataFrame
+) -> np.ndarray:
+    """Which rows of `val` are, or may be, of a person in `train`. Both are chosen from `sets`."""
+    seen = [record_seen(_rows_used(source, train), source.cohort) for source in sets]
+    shared: set[str] = set()
+    for source in sets:
+        rows, finder = _rows_used(source, val), OverlapFinder(seen, source.cohort)
+        finder.search(rows)
+        shared.update(rows["patient"][finder.overlaps(rows) != Overlap.NONE])
+    return val["patient"].isin(shared).to_numpy()
+
+
 def seen_in(sets: Sequence[ShardedSet], data: TrainingData) -> list[Seen]:
     """The patients that a model has seen, directly or through the generators of its images."""
-    table = pd.concat([data.train.table, data.val.table])
-    behind = [run_behind(images.path) for images in sets if images.manifest.get("synthetic")]
-    own = Seen(list(table["patient"]), list(table.get("fingerprint", ())), None in behind)
-    return [own, *(run.seen for run in behind if run and run.seen)]
+    used = pd.concat([data.train.table, data.val.table])
+    direct = [record_seen(_rows_used(source, used), source.cohort) for source in sets]
+    generators = [run_behind(source.path) for source in sets if source.manifest.get("synthetic")]
+    return [*direct, *(run.seen if run and run.seen else Seen(others=True) for run in generators)]
+
+
+def _rows_used(source: ShardedSet, used: pd.DataFrame) -> pd.DataFrame:
+    """The set's own rows for the patients and splits in a dataset's table."""
+    table = source.table
+    return table[table["patient"].isin(used["patient"]) & table["split"].isin(used["split"])]

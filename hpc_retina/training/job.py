@@ -115,6 +115,8 @@ class TrainJob(DistributedJob):
         """A run that has begun keeps to its images, although `ingest` has appended more."""
         open_set = self.method_class.open_set
         sets = [open_set(nearest(path), self.options.where) for path in self.options.data]
+        for images in sets:
+            images.checks_whole_shards = False  # a login node must not read them all
         owner = self.search or self
         if not (owner.finished() or owner.made_nothing()):
             for images, identity in zip(sets, pinned_inputs(owner).get("data", ()), strict=False):
@@ -123,6 +125,8 @@ class TrainJob(DistributedJob):
 
     def check_sets(self) -> None:
         """A worker opens the sets when it starts, which may be days after the job checked them."""
+        for images in self.sets:
+            images.checks_whole_shards = True
         identities = [images.identity for images in self.sets]
         if identities != pinned_inputs(self.search or self)["data"]:
             raise UserError(

@@ -154,7 +154,7 @@ def test_verify_sets_damage_aside_and_a_repeat_rebuilds_it(data, tmp_path):
     assert [file.name for file in out.glob("shards/*")] == ["00000.h5"]
     assert (out / "damaged/00001.h5").exists()
     assert status(out)[0].state == "unfinished"
-    with pytest.raises(UserError, match="not a finished set"):
+    with pytest.raises(UserError, match="it is missing"):
         ImageSet(out)
     with pytest.raises(UserError, match="seed was 0"):
         degrade(data=data, out=out, seed=1)

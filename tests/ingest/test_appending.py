@@ -1,10 +1,13 @@
+import h5py
 import pytest
 from scanners import scan, vol, volumes_of
 from support import encoded, eye, json_of, table_of, write_eyes, write_files
 
-from hpc_retina import UserError, ingest
+from hpc_retina import UserError, ingest, verify
+from hpc_retina.ingest import source_checks
 from hpc_retina.ingest.fundus.job import PhotographIngestion
 from hpc_retina.ingest.ledger import Ledger
+from hpc_retina.ingest.sources import Reader
 from hpc_retina.store.tables import split_of
 
 
@@ -151,3 +154,55 @@ def test_a_set_stays_readable_while_files_are_appended(clinic, tmp_path, monkeyp
     monkeypatch.setattr(PhotographIngestion, "make", reading)
     assert len(table_of(clinic(write_eyes(tmp_path / "2025", "y.png")))) == 4
     assert seen[0].equals(before)
+
+
+def write_camera_files(folder, first_seed):
+    """Uncompressed, so that all have one size."""
+    files = {f"{number}.bmp": encoded(eye(first_seed + number), "BMP") for number in range(4)}
+    return write_files(folder, files)
+
+
+@pytest.mark.parametrize("state", ["finished", "shard lost", "half made", "made without a record"])
+def test_other_pixels_under_the_same_names_and_sizes_are_refused(tmp_path, state):
+    options = {"size": 64, "shard_size": 2, "out": tmp_path / "set"}
+    out = ingest(write_camera_files(tmp_path / "first", 0), **options)
+    gone = {
+        "shard lost": ["shards/00001.h5"],
+        "half made": ["shards/00001.h5", "set.json"],
+        "made without a record": [source_checks.SOURCE_CHECKSUMS],
+    }
+    for name in gone.get(state, ()):
+        (out / name).unlink()
+    shards = set(out.glob("shards/*"))
+    with pytest.raises(UserError, match=r"0\.bmp has the same name and size as before, but other"):
+        ingest(write_camera_files(tmp_path / "second", 4), **options)
+    assert set(out.glob("shards/*")) == shards
+    assert len(table_of(ingest(write_camera_files(tmp_path / "copy", 0), **options))) == 4
+
+
+def test_untouched_files_are_not_read_again_and_the_job_reads_what_a_sample_leaves(
+    tmp_path, monkeypatch, capsys
+):
+    read, names = Reader.read, []
+    options = {"size": 32, "out": tmp_path / "set"}
+    ingest(folder := write_camera_files(tmp_path / "in", 0), **options)
+    monkeypatch.setattr(Reader, "read", lambda own, e: names.append(e.name) or read(own, e))
+    monkeypatch.setattr(source_checks, "_MAX_SAMPLE_FILES", 1)
+    ingest(folder, **options)
+    assert "Already finished" in capsys.readouterr().out and not names
+
+    copy = write_camera_files(tmp_path / "copy", 0)
+    write_files(copy, {"3.bmp": encoded(eye(9), "BMP")})
+    ingest(copy, **options, dry_run=True)
+    assert names == ["0.bmp"]
+    with pytest.raises(UserError, match=r"3\.bmp has the same name and size"):
+        ingest(copy, **options)
+
+
+def test_an_append_does_not_renew_the_checksum_of_a_damaged_shard(clinic, tmp_path):
+    shards = shards_of(out := clinic())
+    with h5py.File(out / "shards/00000.h5", "r+") as file:
+        file["images"][0] = 0
+    assert shards_of(clinic(write_eyes(tmp_path / "2025", "y.png")))[:2] == shards
+    with pytest.raises(UserError, match="1 of 3 shards"):
+        verify(out)

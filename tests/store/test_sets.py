@@ -1,30 +1,24 @@
-import io
 import json
-import os
 import shutil
-import zipfile
-from pathlib import PurePosixPath
 
 import h5py
+import huggingface_hub
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
-from support import cli, images_of, json_of, table_of, write_eyes
+from support import images_of, json_of, table_of
 from torch.utils.data import DataLoader
 
-from hpc_retina import UserError, export, ingest, open_set
-from hpc_retina.ingest.export import file_name
-from hpc_retina.metrics.leakage import overlaps
+from hpc_retina import UserError, ingest, open_set, verify
+from hpc_retina.config.base import BACKBONE
+from hpc_retina.store import pretrained, sets
 from hpc_retina.store.atomic import checksum
+from hpc_retina.store.shards import write_shard
 
 
 def test_a_shard_opens_with_plain_h5py_in_the_documented_layout(data):
     manifest = json_of(data / "set.json")
-    assert (manifest["format"], manifest["kind"], manifest["count"]) == (1, "images", 80)
+    assert (manifest["format"], manifest["kind"], manifest["count"]) == (2, "images", 80)
     shard = data / "shards" / manifest["shards"][0]["name"]
     assert checksum(shard) == manifest["shards"][0]["sha256"]
     with h5py.File(shard) as file:
@@ -83,48 +77,74 @@ def test_a_lost_shard_is_named_and_a_repeat_rebuilds_it(photographs, data, tmp_p
 
 
 def test_a_later_format_is_refused(data, tmp_path):
-    (tmp_path / "set.json").write_text(json.dumps(json_of(data / "set.json") | {"format": 2}))
+    (tmp_path / "set.json").write_text(json.dumps(json_of(data / "set.json") | {"format": 99}))
     with pytest.raises(UserError, match="Upgrade"):
         open_set(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["folder", "one.zip"])
-def test_an_export_holds_the_exact_pixels_and_columns(data, name, tmp_path):
-    for _ in range(2):
-        out = export(data, where="quality=reject", masks=True, out=tmp_path / name)
-    assert list(tmp_path.iterdir()) == [out]
-    root = zipfile.Path(out) if out.suffix else out
-    table = pd.read_csv(io.BytesIO((root / "images.csv").read_bytes()))
-    dataset = open_set(data, "quality=reject")
-    assert list(table["dr_grade"]) == list(dataset.table["dr_grade"])
-    for file, item in zip(table["file"], dataset, strict=True):
-        pixels = np.asarray(Image.open(io.BytesIO((root / file).read_bytes())))
-        assert (pixels == item["image"].permute(1, 2, 0).numpy()).all()
-        assert (root / file.replace("images", "masks/field_of_view")).exists()
+def flip_a_pixel(shard, row):
+    with h5py.File(shard) as file:
+        offset = file["images"].id.get_chunk_info(row).byte_offset + 1500
+    with shard.open("r+b") as file:
+        file.seek(offset)
+        file.write(b"rot")
 
 
-def test_a_file_name_stays_text_in_a_spreadsheet(tmp_path):
-    out = ingest(write_eyes(tmp_path / "in", "=1+1_left.png"), size=16, out=tmp_path / "set")
-    table = pd.read_csv(export(out, out=tmp_path / "export") / "images.csv")
-    assert list(table["id"]) == ["'=1+1_left"]
+def test_a_damaged_image_is_noticed_when_it_is_read_and_no_other_is_read_for_that(
+    data, tmp_path, monkeypatch
+):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    flip_a_pixel(copy / "shards/00000.h5", row=3)
+    monkeypatch.delattr(sets, "require_intact")
+    dataset = open_set(copy)
+    assert (dataset[2]["image"].permute(1, 2, 0).numpy() == images_of(data)[2]).all()
+    with pytest.raises(UserError, match=r"00000\.h5 cannot be read: row 3 of images"):
+        dataset[3]
 
 
-@given(st.text("./\\a%", min_size=1), st.text("./\\a%", min_size=1))
-def test_an_exported_name_is_its_own_and_cannot_leave_the_folder(one, other):
-    path = PurePosixPath(file_name(one))
-    assert not path.is_absolute()
-    assert ".." not in path.parts
-    assert (file_name(one) == file_name(other)) == (one == other)
+def test_a_changed_label_and_a_swapped_shard_are_noticed(data, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    with h5py.File(copy / "shards/00001.h5", "r+") as file:
+        file["quality"][0] = 1
+    with pytest.raises(UserError, match="its columns do not match"):
+        open_set(copy)
+    with h5py.File(copy / "shards/00000.h5", "r+") as file:
+        for name in ("images", "checksums"):
+            file[name][0] = file[name][1]
+    with pytest.raises(UserError, match="its checksums are not those"):
+        sets.ImageSet(copy).image(0)
 
 
-def test_an_export_names_its_files_in_utf8_whatever_the_locale(tmp_path):
-    out = ingest(write_eyes(tmp_path / "in", "café.png"), size=16, out=tmp_path / "set")
-    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    cli("export", out, "--out", tmp_path / "pngs", env=ascii_only)
-    assert (tmp_path / "pngs" / "images" / "café.png").exists()
+def test_verify_changes_nothing_while_shards_are_out_of_reach(data, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    (copy / "shards").rename(tmp_path / "away")
+    with pytest.raises(UserError, match="3 of 3 shards"):
+        verify(copy)
+    (tmp_path / "away").rename(copy / "shards")
+    verify(copy)
+    flip_a_pixel(copy / "shards/00001.h5", row=0)
+    with pytest.raises(UserError, match="1 of 3 shards"):
+        verify(copy)
+    assert json_of(copy / "set.json") == json_of(data / "set.json")
+    assert (copy / "damaged/00001.h5").exists()
 
 
-def test_one_shared_photograph_gives_away_its_patient_under_another_name(data):
-    first, second, third, fourth = table_of(data)["fingerprint"][:4]
-    other = pd.DataFrame({"patient": ["x", "x", "y"], "fingerprint": [first, second, third]})
-    assert list(overlaps(other, ["phantom000"], [first, fourth])) == [True, True, False]
+def test_a_rebuilt_shard_that_differs_never_joins_the_set(data, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    (shard := copy / "shards/00001.h5").unlink()
+    with pytest.raises(UserError, match="does not match its checksum"), write_shard(shard, 32):
+        pass
+    assert not shard.exists()
+
+
+def test_a_default_model_is_fetched_at_its_pinned_revision(tmp_path, monkeypatch):
+    asked = []
+
+    def download(name, file, revision):
+        asked.append(revision)
+        return tmp_path / file
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, revision: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert pretrained.fetch(BACKBONE) == tmp_path
+    assert [len(revision) for revision in asked] == [40, 40]

@@ -25,7 +25,7 @@ from hpc_retina.ingest.fundus.crop import (
 from hpc_retina.ingest.fundus.decoding import decode_mask, decode_photograph
 from hpc_retina.ingest.job import SHARD_BYTES, SHARD_FILES, Ingestion
 from hpc_retina.ingest.sources import Entry
-from hpc_retina.metrics.duplicates import fingerprint
+from hpc_retina.metrics.fingerprints import fingerprint
 from hpc_retina.store.sets import finish_set
 from hpc_retina.store.shards import ShardWriter, write_shard
 from hpc_retina.store.tables import UNKNOWN
@@ -65,7 +65,7 @@ class PhotographIngestion(Ingestion):
     def estimate(self) -> tuple[int, int]:
         return len(self.items) * 3 * self.options.size**2, self.shard_count() + 4
 
-    def make(self, index: int, path: Path) -> None:
+    def write_part(self, index: int, path: Path) -> None:
         items = self.layout.shards[index]
         read = self._reading(items)
         with write_shard(path, self.options.size, annotations=self._mask_names) as shard:

@@ -67,7 +67,7 @@ class ScanIngestion(Ingestion):
         names = ("quality", "dr_grade")
         return {name: UNKNOWN for name in names if any(name in one["labels"] for one in first)}
 
-    def make(self, index: int, path: Path) -> None:
+    def write_part(self, index: int, path: Path) -> None:
         read = self._reading(self.layout.shards[index])
         with write_volume_shard(path) as shard:
             for item in self.layout.shards[index]:

@@ -10,7 +10,7 @@ import pandas as pd
 from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob
 from hpc_retina.config.base import flag
 from hpc_retina.errors import UserError
-from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER, SeenPatients
+from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER, SeenPatients, run_notes
 from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.tables import write_csv
@@ -118,7 +118,9 @@ class EnhancementAssessment(TableJob):
         return {
             name
             for one, runs in pairs
-            for name in one.table["id"][SeenPatients(one, runs).among(one.table)]
+            for name in one.table["id"][
+                SeenPatients(one, runs, self.options.other_cohort).among(one.table)
+            ]
         }
 
     def sources(self) -> list[ImageSet]:
@@ -164,7 +166,7 @@ class EnhancementAssessment(TableJob):
     def conclude(self) -> dict[str, Any]:
         rows = pd.concat([pd.DataFrame(), *self.measured()], ignore_index=True)
         left_out = len(self.source.table) - len(rows)
-        unlisted = [note for run in self.runs.values() for note in run.seen_notes()]
+        unlisted = run_notes(self.runs.values(), self.options.other_cohort)
         if not len(rows):
             raise UserError(
                 f"All {left_out:,} images of {self.source.path} are of patients that the enhancer "

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from hpc_retina.config.base import Input, Location, Positional, Seed, Settings
+from hpc_retina.config.base import Input, Location, Positional, Seed
 from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, TradeOff
-from hpc_retina.config.placement import PluginSettings, SetCommand, Where
+from hpc_retina.config.placement import OtherCohortFlag, PluginSettings, SetCommand, Where
 from hpc_retina.registry import AssessmentSpec
 
 PASSTHROUGH_DB = 35.0
@@ -138,7 +138,7 @@ class DegradeSettings(SetCommand):
     """An image's degradation depends only on its id and this seed."""
 
 
-class EnhanceSettings(PluginSettings, SetCommand):
+class EnhanceSettings(OtherCohortFlag, PluginSettings, SetCommand):
     """Apply a trained enhancer to a set, at the set's own size."""
 
     example = "runs/enhancer --data sets/clinic --out sets/enhanced"
@@ -149,7 +149,7 @@ class EnhanceSettings(PluginSettings, SetCommand):
     """The set to enhance."""
 
 
-class EnhancementFlags(Settings):
+class EnhancementFlags(OtherCohortFlag):
     """The flags of `assess` for an enhanced set."""
 
     input: Annotated[Location | None, Input] = None

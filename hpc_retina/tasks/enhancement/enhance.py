@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hpc_retina.cluster.launch import launch
-from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
+from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER, run_notes
 from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs
 from hpc_retina.tasks.enhancement.config import EnhanceSettings
 from hpc_retina.tasks.enhancement.inference import enhance_photograph
@@ -27,7 +27,7 @@ class EnhanceJob(AppliesRun[Enhancer], DerivedSetJob):
     capability = Enhancer
 
     def plan(self) -> list[str]:
-        return [*super().plan(), *self.run.seen_notes()]
+        return [*super().plan(), *run_notes([self.run], self.options.other_cohort)]
 
     def transform(self, batch: Batch) -> Outputs:
         pairs = zip(batch.images, batch.masks, strict=True)

@@ -14,7 +14,7 @@ from pydantic import (
 
 from hpc_retina.config.base import BACKBONE, Input, Location, Positional, plain_name
 from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, Pretrained
-from hpc_retina.config.placement import PluginSettings, SetCommand
+from hpc_retina.config.placement import OtherCohortFlag, PluginSettings, SetCommand
 
 
 class GraderConfig(FundusConfig):
@@ -68,7 +68,7 @@ class GraderConfig(FundusConfig):
         return dict.fromkeys(unused, f"--network {self.network}")
 
 
-class GradeSettings(PluginSettings, SetCommand):
+class GradeSettings(OtherCohortFlag, PluginSettings, SetCommand):
     """Classify a set with a trained grader, and score it where labels exist."""
 
     example = "runs/grader --data sets/clinic --out results/grades"

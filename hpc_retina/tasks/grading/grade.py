@@ -83,7 +83,9 @@ class GradeJob(AppliesRun[Grader], TableJob):
                 table = self.source.shard_table(shard).reset_index(drop=True)
                 found.update(rows["predicted"])
                 if target in table and (used := labelled(table[target])).any():
-                    people = table.filter(items=["patient", "patient_known"])
+                    people = table.filter(
+                        items=["patient", "patient_known", "fingerprint", "split"]
+                    )
                     people = people.assign(label=table[target], met=met.among(table))
                     known.append(people.join(rows.filter(regex="^p_"))[used])
                 yield rows
@@ -110,10 +112,8 @@ class GradeJob(AppliesRun[Grader], TableJob):
             "left_out": int(met.sum()),
         }
         notes = [
-            f"Scored on {len(table):,} labelled images of {facts['patients']:,} patients. Left "
-            "out, since a model was fitted or selected on their patient or a duplicate: "
-            f"{met.sum():,}.",
-            *self.run.seen_notes(),
+            f"Scored on {len(table):,} labelled images of {facts['patients']:,} patients.",
+            *self.seen_patients.notes(rows),
             *unknown_patients_notes([table]),
         ]
         if not len(table):

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError
-from hpc_retina.metrics.leakage import overlaps
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable, columns_in_turn, frame_of
-from hpc_retina.training.data import TrainingData
+from hpc_retina.training.data import TrainingData, shared_with_train
 
 _MIN_COLUMNS = 4  # a scan with fewer drawn counts as unlabelled
 
@@ -143,7 +142,7 @@ def select_scans(sets: Sequence[VolumeSet]) -> tuple[TrainingData, list[str]]:
     """The train and val B-scans of `sets`, and sentences that count them."""
     pool = ScanDataset.of(sets)
     train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
-    met = overlaps(val.table, train.table["patient"], train.table["fingerprint"].unique())
+    met = shared_with_train(sets, train.table, val.table)
     data = TrainingData(train, val.subset(~met), pool.size)
     tested = sum(int(one.table["scans"][one.table["split"] == "test"].sum()) for one in sets)
     notes = [

@@ -11,7 +11,7 @@ import pandas as pd
 from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError
-from hpc_retina.metrics.leakage import SeenPatients
+from hpc_retina.metrics.leakage import SeenPatients, run_notes
 from hpc_retina.store.atomic import checksum
 from hpc_retina.store.runs import Run
 from hpc_retina.store.shards import open_shard, read_columns
@@ -66,7 +66,7 @@ class SegmentLayersJob(SetJob):
 
     @cached_property
     def _seen(self) -> SeenPatients:
-        return SeenPatients(self.source, self.runs)
+        return SeenPatients(self.source, self.runs, self.options.other_cohort)
 
     def upstream(self) -> list[Path]:
         return [self.options.data] if self._published else [self.options.run, self.options.data]
@@ -112,7 +112,7 @@ class SegmentLayersJob(SetJob):
         return lines + self._notes()
 
     def _notes(self) -> list[str]:
-        notes = [note for run in self.runs for note in run.seen_notes()]
+        notes = run_notes(self.runs, self.options.other_cohort)
         own = self.model.geometry
         if not all(one.axial_um and one.lateral_um for one in [own, *self._geometries.unique()]):
             notes.append(

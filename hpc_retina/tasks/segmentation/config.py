@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from hpc_retina.builtin import RunLocation
 from hpc_retina.config.base import Input, Location, OneOrMany, Positional
 from hpc_retina.config.method import FundusConfig, MethodSpec, Objective
-from hpc_retina.config.placement import PluginSettings, SetCommand
+from hpc_retina.config.placement import OtherCohortFlag, PluginSettings, SetCommand
 
 
 class SegmenterConfig(FundusConfig):
@@ -99,7 +99,7 @@ SEGMENTER = MethodSpec(
 )
 
 
-class SegmentSettings(PluginSettings, SetCommand):
+class SegmentSettings(OtherCohortFlag, PluginSettings, SetCommand):
     """Find vessels, lesions or the disc in photographs, or the layer boundaries in OCT scans."""
 
     example = "builtin:vessels --data sets/clinic --out sets/segmented"

@@ -73,7 +73,8 @@ class SynthesisAssessment(TableJob):
     @cached_property
     def _reference(self) -> tuple[ImageSet, pd.Index, list[str]]:
         assert self.options.reference
-        return open_reference(self.options.reference, self.options.where, self.evaluated_sets)
+        where, other_cohort = self.options.where, self.options.other_cohort
+        return open_reference(self.options.reference, where, self.evaluated_sets, other_cohort)
 
     @cached_property
     def _features(self) -> Features | None:

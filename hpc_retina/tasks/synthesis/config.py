@@ -20,11 +20,10 @@ from hpc_retina.config.base import (
     OneOrMany,
     Positional,
     Seed,
-    Settings,
     plain_name,
 )
 from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, Pretrained
-from hpc_retina.config.placement import Command, PluginSettings
+from hpc_retina.config.placement import Command, OtherCohortFlag, PluginSettings
 from hpc_retina.registry import AssessmentSpec
 
 
@@ -205,7 +204,7 @@ class GenerateSettings(PluginSettings, Command):
     """Images per shard."""
 
 
-class SynthesisFlags(Settings):
+class SynthesisFlags(OtherCohortFlag):
     """The flags of `assess` for synthetic sets."""
 
     runs: Annotated[list[Location], OneOrMany, Input] = []  # noqa: RUF012

@@ -44,7 +44,7 @@ def open_evaluated_sets(
 
 
 def open_reference(
-    path: Path, where: Where, evaluated_sets: Sequence[EvaluatedSet]
+    path: Path, where: Where, evaluated_sets: Sequence[EvaluatedSet], other_cohort: bool
 ) -> tuple[ImageSet, pd.Index, list[str]]:
     """The set, the positions in it that may be scored, and sentences that say why."""
     known = [one.run for one in evaluated_sets if one.run]
@@ -62,12 +62,11 @@ def open_reference(
         if inherited:
             notes.append(f"The reference is filtered as training was: {describe_where(inherited)}.")
     images = ImageSet(path, where)
-    table, met = images.table, SeenPatients(images, known).among(images.table)
-    notes.append(
-        f"Real images left out, since a model was fitted or selected on their patient or a "
-        f"duplicate: {met.sum():,} of {len(table):,}."
-    )
-    if unknown := [one.name for one in evaluated_sets if not one.run]:
+    table, seen = images.table, SeenPatients(images, known, other_cohort)
+    met = seen.among(table)
+    notes += [f"The reference has {len(table):,} real images.", *seen.notes(table)]
+    unknown = [one.name for one in evaluated_sets if not one.run]
+    if unknown and not other_cohort:
         met |= (table["split"] != "test").to_numpy()
         notes.append(
             f"The patients behind {', '.join(unknown)} are not known (see --runs), so only the "

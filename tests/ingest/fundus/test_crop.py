@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw
 from support import encoded, eye
 
 from hpc_retina.ingest.fundus.crop import crop_annotation, crop_photograph, find_field
-from hpc_retina.metrics.duplicates import earlier_copies, fingerprint, matches_any
+from hpc_retina.metrics.duplicates import earlier_copies, matches_any
+from hpc_retina.metrics.fingerprints import fingerprint
 from hpc_retina.phantoms.fundus import phantom
 
 EYE = phantom(1, 300, "left")
