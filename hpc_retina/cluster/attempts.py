@@ -21,7 +21,7 @@ import psutil
 
 from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import WRITE_GUARDS, read_json, write_json
+from hpc_retina.store.atomic import WRITE_GUARDS, has_appeared, read_json, write_json
 from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import JOB
 
@@ -65,7 +65,7 @@ class Attempt:
     @classmethod
     def read(cls, path: Path) -> "Attempt":
         values = read_versioned(path, "attempt")
-        if (ending := path.with_suffix(".ended")).exists():
+        if has_appeared(ending := path.with_suffix(".ended")):
             values |= {"ended": True, **read_json(ending)}
         return cls(path, **values)
 
