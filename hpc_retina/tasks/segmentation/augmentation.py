@@ -31,9 +31,10 @@ def cut_patches(windows: Tensor, side: int, pitch: tuple[float, float], step: St
     finest, coarsest = pitch
     scale = finest * (coarsest / finest) ** step.uniform() * side / windows.shape[-1]
     mirror = torch.where(step.uniform() < 0.5, -1.0, 1.0)
-    return F.grid_sample(
-        windows, _turned_grid(scale * mirror, scale, side, step), align_corners=False
-    )
+    grid = _turned_grid(scale * mirror, scale, side, step)
+    # Bilinear sampling is quicker, but would blur a window that is no finer than its patch.
+    mode = "bilinear" if finest >= 1 else "bicubic"
+    return F.grid_sample(windows, grid, mode, align_corners=False)
 
 
 def vary_camera(contrast: Tensor, field: Tensor, strength: float, step: Step) -> Tensor:

@@ -139,7 +139,8 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
         windows = torch.cat([batch["contrast"].float(), batch["masks"].float()], dim=1)
         pitch = (reader.scale / config.max_zoom, reader.scale / config.min_zoom)
         planes = cut_patches(windows, reader.patch, pitch, step)
-        contrast, field, targets = planes[:, :3], planes[:, 3:4] / 255, planes[:, 4:] / 255
+        contrast, masks = planes[:, :3], (planes[:, 3:] / 255).clamp(0, 1)
+        field, targets = masks[:, :1], masks[:, 1:]
         if config.distractors:
             contrast = add_distractors(contrast, targets.amax(1, keepdim=True), step)
         return vary_camera(contrast, field, config.augmentation, step), field, targets
