@@ -104,6 +104,15 @@ def altered_set(source, change, out, where=None):
     return out
 
 
+def posed(image, degrees, zoom):
+    """A copy that is turned and zoomed about its centre."""
+    cos, sin, centre = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), len(image) / 2
+    matrix = np.array([[cos, -sin], [sin, cos]]) / zoom
+    affine = np.column_stack([matrix, centre - matrix.sum(axis=1) * centre]).ravel().tolist()
+    picture = Image.fromarray(image)
+    return np.array(picture.transform(picture.size, Image.AFFINE, affine, Image.BICUBIC))
+
+
 def planted(image, rng):
     """A copy that is flipped, shifted by a few pixels, recoloured and recompressed."""
     image = np.flip(image, tuple(np.flatnonzero(rng.random(2) < 0.5)))

@@ -32,6 +32,7 @@ BEFORE = {
     "docs/synthesis.md": [CLINIC],
     "docs/enhancement.md": [CLINIC],
     "docs/search.md": [CLINIC],
+    "docs/plugins.md": [CLINIC],
     "docs/formats.md": [CLINIC],
     "docs/oct.md": [],
     "docs/layers.md": [SCANS],
@@ -62,6 +63,7 @@ def study(tmp_path_factory):
     """A folder with every file that the manual's commands name, all of them phantoms."""
     folder = tmp_path_factory.mktemp("study")
     grades = pd.read_csv(write_phantoms(folder / "photos", 70).rename(folder / "grades.csv"))
+    shutil.copy(ROOT / "docs/examples/flow_matching.py", folder)
     (folder / "eyepacs").symlink_to("photos")
     eyeq = grades.assign(quality=grades["quality"].map({"good": 0, "reject": 2}))
     eyes = [small_scan(Eye(seed, "right"), "volume", scans=3) for seed in range(8)]
@@ -86,7 +88,7 @@ def small_and_local(words, backbone):
     """A documented command without its cluster flags, and with sizes that take seconds."""
     pairs = zip(["", *words], words, strict=False)
     words = [SMALLER.get(a, b) for a, b in pairs if not {a, b} & PLACEMENT]
-    if words[0] in ("train", "tune") and not {"--preset", "--config"} & {*words}:
+    if words[0] in ("train", "tune") and not {"--preset", "--config", "--init"} & {*words}:
         words += ["--preset", "smoke"]
     if words[0] == "tune":
         words += ["--trials", "3"]

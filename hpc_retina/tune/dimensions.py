@@ -12,10 +12,12 @@ from hpc_retina.errors import UserError
 
 
 class Range(Settings):
+    """A dimension that takes any number between two limits."""
+
     low: float
     high: float
     log: bool = False
-    """Give each factor of ten the same weight."""
+    """Sample on a logarithmic scale."""
     step: PositiveFloat | None = None
 
     @model_validator(mode="after")
@@ -32,10 +34,12 @@ class Range(Settings):
 
 
 class WholeRange(Range):
-    """For a setting that takes whole numbers."""
+    """A range for a setting that takes whole numbers."""
 
 
 class Choices(Settings):
+    """A dimension that takes one of a list of values."""
+
     choices: Annotated[list[Any], Field(min_length=1)]
 
     @field_validator("choices")
@@ -112,7 +116,7 @@ def _index(holder: Any, part: str) -> int | str:
     raise LookupError(part)
 
 
-def spelt(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value for a table or a label."""
     if isinstance(value, float):
         return f"{value:.4g}"

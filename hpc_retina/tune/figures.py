@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from hpc_retina.config.method import TradeOff
 from hpc_retina.report.wording import title
 from hpc_retina.store.trials import Trial
-from hpc_retina.tune.dimensions import Choices, spelt, value_at, with_values
+from hpc_retina.tune.dimensions import Choices, format_value, value_at, with_values
 from hpc_retina.tune.space import Space
 
 _STYLES: Mapping[str, Mapping[str, Any]] = {
@@ -56,8 +56,8 @@ def against_settings(space: Space, trials: Sequence[Trial], winner: Trial) -> Fi
         values = [searched(space, trial)[name] for trial in trials]
         places = values
         if isinstance(dimension, Choices):
-            labels = list(dict.fromkeys(map(spelt, [*dimension.choices, *values])))
-            places = [labels.index(spelt(value)) for value in values]
+            labels = list(dict.fromkeys(map(format_value, [*dimension.choices, *values])))
+            places = [labels.index(format_value(value)) for value in values]
             long = sum(map(len, labels)) > 25
             slant: dict[str, Any] = {"rotation": 25, "ha": "right"} if long else {}
             axes.set_xticks(range(len(labels)), labels, parse_math=False, **slant)

@@ -38,7 +38,7 @@ from hpc_retina.training.job import TrainJob
 from hpc_retina.training.loop import Observer
 from hpc_retina.training.presets import config_text
 from hpc_retina.tune.config import TuneSettings
-from hpc_retina.tune.dimensions import spelt
+from hpc_retina.tune.dimensions import format_value
 from hpc_retina.tune.proposals import importances, propose
 from hpc_retina.tune.report import summarise_search, write_search_report, write_trials_table
 from hpc_retina.tune.space import Space, load_space
@@ -155,7 +155,7 @@ class TuneJob(SearchJob):
         name, values = propose(self.space, trials)
         images = values.get("images", self.space.base.images)
         admit(trial := Trial(trial_folder(self.out, len(trials)), values, images, name))
-        words = ", ".join(f"{setting} {spelt(value)}" for setting, value in values.items())
+        words = ", ".join(f"{setting} {format_value(value)}" for setting, value in values.items())
         say(f"Trial {trial.number}{f' ({name})' if name else ''}: {words or 'the base settings'}.")
         return trial.number
 

@@ -1,4 +1,4 @@
-"""Which settings a search tries next, and which trials it gives up. Both follow from its trials."""
+"""Which settings a search tries next (TPE), and which trials it stops early (ASHA)."""
 
 import math
 import warnings
@@ -21,10 +21,10 @@ from hpc_retina.tune.dimensions import Choices, Dimension, WholeRange, value_at,
 from hpc_retina.tune.space import Space
 
 _RANDOM_TRIALS, _REDRAWS = 5, 50
-_MIN_RIVALS = 2
+_MIN_COMPARED = 2
 
 
-def falls_behind(space: Space, trial: Trial, trials: Callable[[], Sequence[Trial]]) -> bool:
+def should_stop_early(space: Space, trial: Trial, trials: Callable[[], Sequence[Trial]]) -> bool:
     """ASHA (Li et al. 2020), for a trial that has just been validated.
 
     At a rung it must be among the best 1 / `reduction` of all that have come so far.
@@ -37,7 +37,7 @@ def falls_behind(space: Space, trial: Trial, trials: Callable[[], Sequence[Trial
     others = (one for one in trials() if one.number != trial.number and one.state != "failed")
     rivals = [score for one in others if (score := one.at_rung(reached[-1])) is not None]
     ahead = sum(space.objective.sign * (rival - value) > 0 for rival in rivals)
-    return len(rivals) >= _MIN_RIVALS and ahead >= math.ceil((len(rivals) + 1) / space.reduction)
+    return len(rivals) >= _MIN_COMPARED and ahead >= math.ceil((len(rivals) + 1) / space.reduction)
 
 
 def propose(space: Space, trials: Sequence[Trial]) -> tuple[str, dict[str, Any]]:
@@ -72,7 +72,7 @@ def _sampler(search: str, seed: int) -> optuna.samplers.BaseSampler:
     if search == "random":
         return optuna.samplers.RandomSampler(seed)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        # The liar keeps proposals away from the trials that are still running.
+        # "Constant liar" keeps proposals away from the trials that are still running.
         return optuna.samplers.TPESampler(
             seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True
         )
@@ -147,14 +147,14 @@ def importances(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
     The order takes in the trials that were stopped or failed, which have no final objective.
     """
 
-    def standing(trial: Trial) -> tuple[int, float]:
+    def merit(trial: Trial) -> tuple[int, float]:
         if trial.result and trial.result.objective is not None:
             return len(space.rungs) + 1, space.objective.sign * trial.result.objective
         scores = [score for share in space.rungs if (score := trial.at_rung(share)) is not None]
         stopped = trial.state == "stopped"
         return (len(scores), space.objective.sign * scores[-1]) if stopped else (0, 0)
 
-    placed = [(at, standing(one)) for one in trials if (at := parameters(space, one)) is not None]
+    placed = [(at, merit(one)) for one in trials if (at := parameters(space, one)) is not None]
     order = sorted({place for _, place in placed})
     if len(order) < 2 or len(placed) <= len(space.dimensions):
         return {}

@@ -13,7 +13,7 @@ from hpc_retina.store import runs
 from hpc_retina.store.tables import write_csv
 from hpc_retina.store.trials import TABLE, Trial, ranked
 from hpc_retina.tune import figures as search_figures
-from hpc_retina.tune.dimensions import spelt
+from hpc_retina.tune.dimensions import format_value
 from hpc_retina.tune.space import Space
 
 _SHOWN_TRIALS = 3
@@ -29,7 +29,10 @@ def _row(space: Space, trial: Trial) -> dict[str, Any]:
         "objective": result and result.objective,
         "last_objective": trial.curve[-1][1] if trial.curve else None,
         "images_seen": result.images_seen if result else runs.images_seen(trial.folder),
-        **{name: v if isinstance(v, int | float) else spelt(v) for name, v in settings.items()},
+        **{
+            name: v if isinstance(v, int | float) else format_value(v)
+            for name, v in settings.items()
+        },
         "hosts": " ".join(trial.hosts),
         "cause": result.cause if result else "",
         **{f"val_{name}": value for name, value in (result.measures if result else {}).items()},
@@ -45,7 +48,7 @@ def summarise_search(space: Space, trials: Sequence[Trial]) -> list[str]:
     objective, states = space.objective, Counter(trial.state for trial in trials)
     order = ranked(trials, objective.sign)
     winner, best = order[0]
-    words = ", ".join(f"{name} {spelt(value)}" for name, value in winner.values.items())
+    words = ", ".join(f"{name} {format_value(value)}" for name, value in winner.values.items())
     lines = [
         f"{len(trials)} trials: {states['complete']} complete, {states['stopped']} stopped early, "
         f"{states['failed']} failed."
@@ -94,7 +97,10 @@ def write_search_report(
         figures={name: figure_uri(one, out / f"{name}.pdf") for name, one in figures.items()},
         grids=[(trial, png_uri(grid.read_bytes())) for trial in shown for grid in _grid(trial)],
         rows=[
-            (_row(space, trial), list(map(spelt, search_figures.searched(space, trial).values())))
+            (
+                _row(space, trial),
+                list(map(format_value, search_figures.searched(space, trial).values())),
+            )
             for trial in [*order, *(one for one in trials if one.state != "complete")]
         ],
         columns=list(search_figures.searched(space, order[0])),

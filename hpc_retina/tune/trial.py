@@ -1,4 +1,4 @@
-"""One trial of a search: the common loop, watched at each validation."""
+"""One trial of a search: the training loop, with early stopping at each validation."""
 
 import math
 import re
@@ -17,18 +17,18 @@ from hpc_retina.store.trials import Result, Trial, prune, ranked, read_trials
 from hpc_retina.training import checkpoints
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import Observer
-from hpc_retina.tune.proposals import falls_behind
+from hpc_retina.tune.proposals import should_stop_early
 from hpc_retina.tune.space import Space
 
 _CRASHES = 3
 _HARDWARE = re.compile("cuda|cudnn|cublas", re.IGNORECASE)
 
 Fit = Callable[[Callable[[], bool], Observer], bool]
-"""Trains the trial, given when to stop and whom to tell of each validation."""
+"""Trains the trial. It takes a function that says when to stop, and a validation callback."""
 
 
 class SearchHalted(UserError):
-    """What would meet any other trial too. The search stops, and the trial stays unfinished."""
+    """An error that every other trial would meet too. It stops the search and fails no trial."""
 
 
 def admit(trial: Trial) -> bool:
@@ -64,7 +64,7 @@ def run_trial(
             return
         trial.curve = [*(at for at in trial.curve if at[0] < images_seen), (images_seen, value)]
         trial.save()
-        if falls_behind(space, trial, partial(read_trials, search)):
+        if should_stop_early(space, trial, partial(read_trials, search)):
             trial.end(Result("stopped", images_seen, measures=_finite(measures)))
 
     if distributed.is_main:
@@ -105,7 +105,7 @@ def run_trial(
 
 
 def prune_losers(space: Space, trials: list[Trial]) -> None:
-    """For ended trials that no worker still writes to."""
+    """Delete the checkpoints of ended trials, except the best one's."""
     best = [trial for trial, _ in ranked(trials, space.objective.sign)[:1]]
     for trial in trials:
         if trial.result and trial not in best and (trial.folder / runs.CHECKPOINTS).exists():

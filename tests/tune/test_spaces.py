@@ -6,7 +6,7 @@ from support import write_files
 from hpc_retina import UserError
 from hpc_retina.store.trials import Result, Trial
 from hpc_retina.tune.figures import pareto_front
-from hpc_retina.tune.proposals import falls_behind, importances, propose
+from hpc_retina.tune.proposals import importances, propose, should_stop_early
 from hpc_retina.tune.space import load_space
 
 HEAD = 'method = "enhancer"\npreset = "smoke"\n'
@@ -117,13 +117,13 @@ def test_a_trial_is_stopped_only_at_a_rung_and_only_in_the_worse_half(tmp_path):
         return Trial(tmp_path / str(number), {}, 100, name, list(curve))
 
     rivals = [trial(number, (25, number), (50, number)) for number in (1, 2, 3)]
-    assert falls_behind(space, trial(9, (25, 1.5)), lambda: rivals)
-    assert not falls_behind(space, trial(9, (25, 2.5)), lambda: rivals)
-    assert not falls_behind(space, trial(9, (10, 0)), lambda: rivals)
-    assert not falls_behind(space, trial(9, (25, 9), (40, 0)), lambda: rivals)
-    assert not falls_behind(space, trial(9, (100, 0)), lambda: rivals)
-    assert not falls_behind(space, trial(9, (25, 0), name="base"), lambda: rivals)
-    assert not falls_behind(space, trial(9, (25, 0)), lambda: rivals[:1])
+    assert should_stop_early(space, trial(9, (25, 1.5)), lambda: rivals)
+    assert not should_stop_early(space, trial(9, (25, 2.5)), lambda: rivals)
+    assert not should_stop_early(space, trial(9, (10, 0)), lambda: rivals)
+    assert not should_stop_early(space, trial(9, (25, 9), (40, 0)), lambda: rivals)
+    assert not should_stop_early(space, trial(9, (100, 0)), lambda: rivals)
+    assert not should_stop_early(space, trial(9, (25, 0), name="base"), lambda: rivals)
+    assert not should_stop_early(space, trial(9, (25, 0)), lambda: rivals[:1])
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6))))

@@ -17,7 +17,7 @@ from hpc_retina.errors import UserError
 from hpc_retina.nn.dinov2 import SIDE, Features
 from hpc_retina.store import pretrained
 from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.store.pictures import resize
+from hpc_retina.store.resampling import resize_mask, resize_photograph
 from hpc_retina.store.runs import PATIENT_DATA, SCREEN
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.tables import write_csv
@@ -41,6 +41,7 @@ from hpc_retina.tasks.synthesis.memorisation import Screen
 from hpc_retina.tasks.synthesis.report import write_closest_pairs, write_synthesis_report
 from hpc_retina.tasks.synthesis.verdicts import synthesis_verdicts
 from hpc_retina.tasks.synthesis.vessels import VESSEL_MEASURES, segment_vessels, tree_measures
+from hpc_retina.training.devices import pick_device
 
 PAIRS = f"{PATIENT_DATA}/closest_pairs.html"
 _PAIR_COUNT, _GRID_COUNT, _BATCH = 16, 24, 64
@@ -59,7 +60,7 @@ def make_job(options: AssessSettings) -> "SynthesisAssessment":
 
 @dataclass
 class SynthesisAssessment(TableJob):
-    """The sources are the contenders and then the reference."""
+    """Compares synthetic sets with real images. `sources` are those sets, then the reference."""
 
     options: AssessSettings
     backbone: Path | None
@@ -89,7 +90,8 @@ class SynthesisAssessment(TableJob):
             train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
             fallback = Screen.of(train, val) if len(train) else None
         return [
-            Screen.load(c.run.path / SCREEN) if c.run else fallback for c in self.evaluated_sets
+            Screen.load(c.run.path / SCREEN, pick_device(exact=True)) if c.run else fallback
+            for c in self.evaluated_sets
         ]
 
     @property
@@ -173,10 +175,10 @@ class SynthesisAssessment(TableJob):
         size, network = self._size, self._features
 
         def pictures(positions: Iterable[int]) -> Iterator[np.ndarray]:
-            return (resize(images.image(at), size) for at in positions)
+            return (resize_photograph(images.image(at), images.mask(at), size) for at in positions)
 
         def measures(positions: list[int]) -> np.ndarray:
-            fields = (resize(images.mask(at), size) for at in positions)
+            fields = (resize_mask(images.mask(at), size) for at in positions)
             found = list(map(_measures, pictures(positions), fields))
             return np.reshape(found, (len(positions), len(_MEASURES)))
 

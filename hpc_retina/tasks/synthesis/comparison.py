@@ -1,7 +1,7 @@
-"""Sets against a real reference, each figure beside a real-against-real floor of the same size.
+"""Comparing sets with real images. Each metric has a real-against-real floor beside it.
 
-In each round the reference is halved by patient. One half is the yardstick; the other half and a
-sample of each set, all equally large, are measured against it.
+In each round the reference is halved by patient. The other half and a sample of each set, all
+equally large, are then measured against the first half.
 """
 
 from collections import defaultdict
@@ -56,6 +56,8 @@ FLOOR = "real"
 
 @dataclass(frozen=True)
 class Sample:
+    """The measures, and the DINOv2 features if there are any, of some images of one set."""
+
     rows: pd.DataFrame
     features: np.ndarray | None
 

@@ -15,6 +15,7 @@ from pydantic import (
 
 from hpc_retina.config.base import (
     BACKBONE,
+    Added,
     Input,
     Location,
     OneOrMany,
@@ -39,13 +40,13 @@ class SynthesisConfig(FundusConfig):
     latent_size: PositiveInt = 64
     """Dimensions of the latent code."""
     width: PositiveInt = 64
-    """Channels at the finest level; they double at each coarser one."""
+    """The generator's channels at its finest level. They double at each coarser one."""
     depth: NonNegativeInt = 1
-    """Residual blocks at each level."""
+    """The generator's residual blocks at each level."""
     detail_gain: NonNegativeFloat = 40
-    """How much the fine detail that holds the vessels is magnified, to make it count."""
+    """How much the losses magnify fine detail, which is where the vessels are."""
     backbone: Annotated[str | None, Pretrained] = None
-    """DINOv2's weights, such as facebook/dinov2-small. With them, KID chooses the model to keep."""
+    """DINOv2's weights, such as facebook/dinov2-small. With them, KID picks the best model."""
 
     @property
     def variant(self) -> str | None:
@@ -71,21 +72,21 @@ class GanConfig(SynthesisConfig):
     discriminator_width: PositiveInt = 64
     """The discriminator's channels at its finest level."""
     discriminator_depth: NonNegativeInt = 1
-    """Its residual blocks at each level."""
+    """The discriminator's residual blocks at each level."""
     loss: Literal["relativistic", "logistic", "hinge"] = "relativistic"
     """The adversarial loss."""
     penalty_weight: NonNegativeFloat = 1
     """Gamma, the weight of the R1 and R2 penalties, at 64 px. It is scaled by the area."""
     penalty_interval: PositiveInt = 8
-    """The penalty is applied every this many steps, at as many times its weight."""
+    """Lazy regularisation: apply the gradient penalty once in this many steps."""
     augment: Annotated[float, Field(ge=0, le=2)] = 1
-    """Strength of the differentiable augmentation of all that the discriminator sees."""
+    """Strength of the differentiable augmentation (DiffAugment) of the discriminator's input."""
     generator_lr: PositiveFloat = 2e-4
-    """The generator's highest learning rate."""
+    """The generator's peak learning rate."""
     discriminator_lr: PositiveFloat = 2e-4
-    """The discriminator's highest learning rate."""
+    """The discriminator's peak learning rate."""
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Adam's first beta, for both."""
+    """Adam's beta1, for the generator and the discriminator."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
@@ -134,9 +135,9 @@ class VaeConfig(SynthesisConfig):
     ema_halflife: NonNegativeFloat = 10_000
 
     kl_weight: PositiveFloat = 4
-    """Beta at 64 px; it is scaled by the area. More keeps codes nearer the prior, and blurs."""
+    """Weight of the KL term (beta) at 64 px; it is scaled by the area. More blurs the images."""
     lr: PositiveFloat = 4e-4
-    """The highest learning rate."""
+    """The peak learning rate."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
@@ -186,20 +187,22 @@ def _parse_mix(value: Any) -> Any:
 
 
 class GenerateSettings(PluginSettings, Command):
-    """Draw a synthetic set from a trained GAN or VAE."""
+    """Generate a synthetic set from a trained GAN, VAE or other generative model."""
 
     example = "runs/gan --count 10000 --out sets/synthetic"
 
     run: Annotated[Location, Positional, Input]
-    """The folder that `train gan` or `train vae` wrote."""
+    """The run of a generative model, such as the --out of `train gan`."""
     count: Annotated[int, Field(gt=0, le=100_000_000)]
-    """How many images to draw."""
+    """How many images to generate."""
     seed: Seed = 0
-    """Image i depends only on the model, this seed and i."""
+    """Random seed. Image i depends only on the model, this seed and i."""
     mix: Annotated[dict[str, NonNegativeFloat] | Literal["equal"], BeforeValidator(_parse_mix)] = {}  # noqa: RUF012
     """For a conditional model: equal, or CLASS=WEIGHT..., such as 0=2 4=1 (default: as trained)."""
     screen: bool = True
     """Redraw near-copies of training images. Without it, a set may show patients."""
+    screen_poses: Annotated[bool, Added(before=False)] = True
+    """Also look for copies that are turned or zoomed. Without it, screening is faster."""
     shard_size: PositiveInt = 1000
     """Images per shard."""
 
@@ -212,7 +215,7 @@ class SynthesisFlags(OtherCohortFlag):
     backbone: str = BACKBONE
     """Synthetic sets: DINOv2's weights, as a name on Hugging Face or a folder."""
     features: bool = True
-    """Synthetic sets: measure the distances that need those weights."""
+    """Synthetic sets: measure KID, the Fréchet distance (FID on DINOv2), precision and recall."""
     cache: Location | None = None
     """Synthetic sets: where features are cached (default: ~/.cache/hpc-retina/features)."""
     sample: Annotated[int, Field(ge=12, le=50_000)] = 5000

@@ -19,16 +19,18 @@ Where = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class EvaluatedSet:
+    """A synthetic set that is being assessed."""
+
     name: str
     images: ImageSet
     run: Run | None
-    """The run that drew it, where that is found with its patient data."""
+    """The run that generated it, if that was found with its patient data."""
 
 
 def open_evaluated_sets(
     paths: Sequence[Path], where: Where, given: Sequence[Path]
 ) -> list[EvaluatedSet]:
-    """Of `where`, a synthetic set takes only what concerns the column that it was drawn by."""
+    """Open the sets. A synthetic one is filtered only by the column that it was conditioned on."""
     offered = [Run(path) for path in given]
     evaluated_sets: list[EvaluatedSet] = []
     for number, path in enumerate(paths, 1):
@@ -39,7 +41,7 @@ def open_evaluated_sets(
         evaluated_sets.append(EvaluatedSet(name, ImageSet(path, own), run_behind(path, offered)))
     for run in offered:
         if not any(one.run and one.run.identity == run.identity for one in evaluated_sets):
-            raise UserError(f"{run.path} drew none of these sets, or has lost its patient_data.")
+            raise UserError(f"{run.path} generated none of these sets, or has no patient_data.")
     return evaluated_sets
 
 

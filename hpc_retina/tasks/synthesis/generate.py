@@ -1,4 +1,4 @@
-"""`generate`: draw a synthetic set from a trained GAN or VAE."""
+"""`generate`: sample a synthetic set from a trained generative model."""
 
 import math
 import os
@@ -33,12 +33,14 @@ MAX_SHARDS = 100_000
 
 
 def generate(run: str | Path, **options: Any) -> Path:
-    """Draw `count` images from `run` into the set `out`. Keywords are the command's flags."""
+    """Generate `count` images from `run` into the set `out`. Keywords are the command's flags."""
     return launch(GenerateJob(GenerateSettings.check({"run": run, **options})))
 
 
 @dataclass
 class GenerateJob(SetJob):
+    """Generates a synthetic set. Each shard holds a fixed range of image numbers."""
+
     options: GenerateSettings
 
     command = "generate"
@@ -49,24 +51,23 @@ class GenerateJob(SetJob):
         return Run(self.options.run)
 
     @cached_property
-    def drawer(self) -> ScreenedModel:
-        model = model_of(self.run, GenerativeModel)
-        screen = None
-        if self.options.screen:
-            if not (self.run.path / SCREEN).exists():
-                raise UserError(
-                    f"{self.run.path} has no {SCREEN}, so copies of patients cannot be found.\n"
-                    "Generate where the whole run is, or pass --no-screen and treat the set as "
-                    "patient data."
-                )
-            screen = Screen.load(self.run.path / SCREEN)
-        return ScreenedModel(model, screen, self.options.seed, class_cycle(self._weights(model)))
+    def model(self) -> GenerativeModel:
+        return model_of(self.run, GenerativeModel)
 
     @cached_property
-    def _checked_drawer(self) -> ScreenedModel:
-        self.drawer.model.to(pick_device(exact=True))
-        self.drawer.check()
-        return self.drawer
+    def _class_cycle(self) -> list[int]:
+        return class_cycle(self._weights(self.model))
+
+    @cached_property
+    def _screened_model(self) -> ScreenedModel:
+        """Only workers load the screen, which can take gigabytes."""
+        options, device = self.options, pick_device(exact=True)
+        screen = Screen.load(self.run.path / SCREEN, device) if options.screen else None
+        screened = ScreenedModel(
+            self.model.to(device), screen, options.seed, self._class_cycle, options.screen_poses
+        )
+        screened.check()
+        return screened
 
     def _weights(self, model: GenerativeModel) -> dict[int, float]:
         mix = self.options.mix
@@ -99,25 +100,33 @@ class GenerateJob(SetJob):
         return super().settings()
 
     def inputs(self) -> dict[str, Any]:
+        self._weights(self.model)  # refuses another kind of model, and a --mix that does not fit
+        if self.options.screen and not (self.run.path / SCREEN).exists() and not self.finished():
+            raise UserError(
+                f"{self.run.path} has no {SCREEN}, so copies of patients cannot be found.\n"
+                "Generate where the whole run is, or pass --no-screen and treat the set as "
+                "patient data."
+            )
         return {"model": self.run.identity}
 
     def shard_count(self) -> int:
         return math.ceil(self.options.count / self.options.shard_size)
 
     def plan(self) -> list[str]:
-        screen = self.drawer.screen
-        drawing = f"Drawing {self.options.count:,} images from {self.options.run}."
-        return [drawing, *self.run.manifest["warnings"], *([screen.describe()] if screen else [])]
+        lines = [f"Generating {self.options.count:,} images from {self.options.run}."]
+        if self.options.screen:
+            lines += [note for note in self.run.manifest["notes"] if "near-copy screen" in note]
+        return lines + self.run.manifest["warnings"]
 
     def estimate(self) -> tuple[int, int]:
         """From a few images, since gzip saves much on smooth ones and little on noisy ones."""
-        images = self.drawer.model.sample(range(8))
+        images = self.model.sample(range(8))
         packed = np.mean([len(deflate(image.tobytes())) for image in images])
         return round(self.options.count * (packed + _ROW_BYTES)), self.shard_count() + 5
 
     def make(self, index: int, path: Path) -> None:
-        options, drawer = self.options, self._checked_drawer
-        model = drawer.model
+        options, screened = self.options, self._screened_model
+        model = screened.model
         numbers = range(options.count)[index * options.shard_size :][: options.shard_size]
         batch_size = min(max(1, _BATCH_PIXELS[model.device.type] // model.size**2), _LARGEST_BATCH)
         batches = (numbers[at : at + batch_size] for at in range(0, len(numbers), batch_size))
@@ -126,7 +135,9 @@ class GenerateJob(SetJob):
             def draw(batch: range) -> list[tuple[list[bytes], dict[str, Any]]]:
                 return [
                     (shard.pack(image, mask), {**self._row(number), "redraws": redraws})
-                    for number, image, mask, redraws in zip(batch, *drawer.draw(batch), strict=True)
+                    for number, image, mask, redraws in zip(
+                        batch, *screened.draw(batch), strict=True
+                    )
                 ]
 
             with closing(thread_map(draw, batches)) as drawn:
@@ -137,7 +148,7 @@ class GenerateJob(SetJob):
         # Model and seed are in the id so that two synthetic sets never seem to share a patient.
         name = f"synthetic-{self.run.identity[:8]}-{self.options.seed}-{number:08}"
         row = {"id": name, "patient": name, "split": split_of(name)}
-        model, (label,) = self.drawer.model, self.drawer.labels([number])
+        model, (label,) = self.model, self._screened_model.labels([number])
         drawn = {model.condition: model.classes[label]} if model.condition else {}
         return {**row, "quality": UNKNOWN, "dr_grade": UNKNOWN, **drawn}
 
@@ -152,7 +163,7 @@ class GenerateJob(SetJob):
         origin = {
             "run": os.path.relpath(self.run.path.resolve(), self.out.resolve()),
             "model": self.run.identity,
-            "condition": self.drawer.model.condition,
+            "condition": self.model.condition,
             "redrawn": redrawn,
         }
         finish_set(self.out, self.parts(), recipe, synthetic=origin, notes=[note])

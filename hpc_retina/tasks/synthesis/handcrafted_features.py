@@ -1,6 +1,6 @@
 """A quick distance between two groups of images that needs no pretrained network.
 
-An image's sketch holds its coarse colours and, with equal weight, where it has lines and which way
+An image's features hold its coarse colours and, with equal weight, where it has lines and which way
 they run. Noise has no direction, so only something like a vessel tree can match the second half.
 """
 
@@ -35,7 +35,7 @@ def energy_distance(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def variety(fake: np.ndarray, real: np.ndarray) -> float:
-    """How far a fake is from its nearest fellow, over the same among as many real images.
+    """The distance from a generated image to its nearest neighbour, relative to real images'.
 
     Near 1 for a varied set, and near 0 after a collapse to one mode or to several. Only the
     colours count, since a blurred set has not collapsed.

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 
 from hpc_retina.config.method import FundusConfig
 from hpc_retina.errors import UserError
@@ -14,7 +15,8 @@ from hpc_retina.metrics.distributions import kernel_distance
 from hpc_retina.nn.dinov2 import features, published
 from hpc_retina.nn.filters import find_disc
 from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.store.runs import SCREEN
+from hpc_retina.store.pictures import write_grid
+from hpc_retina.store.runs import SAMPLES, SCREEN
 from hpc_retina.tasks.synthesis.config import SynthesisConfig
 from hpc_retina.tasks.synthesis.handcrafted_features import (
     energy_distance,
@@ -31,14 +33,25 @@ from hpc_retina.training.method import Method, Model, Sampler
 
 SAMPLE_COUNT = 32
 COLLAPSED_VARIETY = 0.5
-_VALIDATION_COUNT, _KID_COUNT, _MIN_TO_CHOOSE = 512, 256, 30
+_VALIDATION_COUNT, _KID_COUNT = 512, 256
+_MIN_TO_CHOOSE = 30
+"""With fewer validation images than this, the last model is kept and not the best."""
+_GREY = 128
 
 FundusConfigT = TypeVar("FundusConfigT", bound=FundusConfig)
 SynthesisConfigT = TypeVar("SynthesisConfigT", bound=SynthesisConfig)
 
 
+def read_grid(path: Path, columns: int = 8) -> np.ndarray:
+    """The square pictures of a grid that `write_grid` saved, without their borders."""
+    sheet = np.array(Image.open(path))
+    side = sheet.shape[1] // columns
+    tiles = sheet.reshape(-1, side, columns, side, 3).swapaxes(1, 2)
+    return tiles.reshape(-1, side, side, 3)[:, 1:-1, 1:-1]
+
+
 class Examples:
-    """The images of a pool that have a class, with their discs on the left if `aligned`."""
+    """A dataset's images with their classes. If `aligned`, each optic disc is on the left."""
 
     def __init__(
         self, pool: ImageDataset, column: str | None, classes: list[Any], aligned: bool
@@ -69,7 +82,9 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
     screen. A subclass supplies `model`, the optimisers and the step.
     """
 
-    caption = "Synthetic images, from the same noise each time. They are not screened for copies."
+    caption = "Synthetic images, from the same noise each time. Near-copies are greyed out."
+    generated_samples: ClassVar[int] = SAMPLE_COUNT
+    """How many of the pictures that `samples` gives, from the first, are generated from noise."""
     aligns_eyes: ClassVar[bool] = False
     """Whether batches are mirrored so that every optic disc is on the left."""
 
@@ -148,7 +163,20 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
             inherited = Screen.load(data.parent.path / SCREEN)
         screen = Screen.of(data.train, data.val, inherited)
         screen.save(run / SCREEN)
-        return [screen.describe()]
+        hidden = sum(cls._hide_copies(grid, screen) for grid in (run / SAMPLES).glob("[0-9]*.png"))
+        note = f"{hidden:,} samples were near-copies of training images, and are greyed out."
+        return [screen.describe(), *([note] if hidden else [])]
+
+    @classmethod
+    def _hide_copies(cls, grid: Path, screen: Screen) -> int:
+        """Grey out the samples of a saved grid that fail the screen. Returns how many."""
+        tiles = read_grid(grid)
+        samples = tiles[: cls.generated_samples]
+        copies = screen.closest(samples)[0] > screen.threshold
+        if copies.any():
+            samples[copies] = _GREY
+            write_grid(grid, tiles)
+        return int(copies.sum())
 
     def samples(self, model: GenerativeModel) -> np.ndarray:
         return model.sample(range(SAMPLE_COUNT))

@@ -1,4 +1,4 @@
-"""What every model that draws photographs from noise can do."""
+"""The base class of the models that generate photographs from noise."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,11 @@ from hpc_retina.training.method import Model
 
 
 class GenerativeModel(Model):
-    """A conditional model has a `condition`, the column, with `classes` and their `counts`."""
+    """A model that `generate` can use. A subclass implements `forward`.
+
+    A conditional model has a `condition`, which is a label column, with its `classes` and their
+    `counts` in the training set.
+    """
 
     def __init__(
         self,
@@ -30,7 +34,7 @@ class GenerativeModel(Model):
         self.condition, self.classes, self.counts = condition, list(classes), list(counts)
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
-        """Standard normal (N, noise_size), and (N,) places in `classes`, to images in [0, 1]."""
+        """Standard normal (N, noise_size), and (N,) indices into `classes`, to images in [0, 1]."""
         raise NotImplementedError
 
     def fields(self, noise: Tensor, pictures: np.ndarray) -> np.ndarray:
@@ -55,7 +59,7 @@ class GenerativeModel(Model):
 
 
 def class_cycle(weights: Mapping[int, float], longest: int = 1000) -> list[int]:
-    """A run of classes to repeat, evenly interleaved. Small whole weights are met exactly."""
+    """A sequence of classes to repeat, evenly interleaved. Small whole weights are exact."""
     total = sum(weights.values())
     if total > longest or any(weight % 1 for weight in weights.values()):
         weights = {c: w and max(1, round(w * longest / total)) for c, w in weights.items()}

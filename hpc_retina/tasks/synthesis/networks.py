@@ -1,9 +1,9 @@
-"""Networks shaped for the fundus, in which vessels are a hundredth of the pixels' energy.
+"""The generator, discriminator and encoder for fundus photographs.
 
-What a plain network would spend itself on is taken out of its hands. It is told the outline and the
-place of the optic disc, which come from the training set. Every eye is drawn with its disc on the
-left, and mirrored at random afterwards. And detail is drawn, and judged, apart from the smooth
-colour and magnified.
+Vessels hold about a hundredth of a photograph's energy, so a plain network learns outlines and
+colours first. These networks are given the field of view and the optic disc's position instead,
+from the training set. They generate every eye with its disc on the left and mirror it afterwards.
+Fine detail is generated apart from the smooth colour, and is magnified for the losses.
 """
 
 import math
@@ -44,7 +44,7 @@ def _widths(size: int, width: int) -> list[int]:
 
 
 class Layout(NamedTuple):
-    """What is given about each of N images."""
+    """What a network is told about each of N images: its class, field of view and optic disc."""
 
     labels: Tensor
     field: Tensor
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
         return cls(batch["labels"][rows], batch["masks"][rows].float(), batch["discs"][rows])
 
     def disc_heatmaps(self, side: int) -> Tensor:
-        """(N, 2, side, side): a narrow and a wide bell around the disc."""
+        """(N, 2, side, side): a narrow and a wide Gaussian around the optic disc."""
         axis = (torch.arange(side, device=self.disc.device) + 0.5) / side - 0.5
         down, across = (axis - self.disc[..., None]).square().unbind(1)
         squares = down[:, :, None] + across[:, None, :]
@@ -65,16 +65,18 @@ class Layout(NamedTuple):
 
 
 def view(images: Tensor, layout: Layout, detail_gain: float) -> Tensor:
-    """What a discriminator or an encoder sees: colour, magnified detail, a beacon and the field."""
+    """A discriminator's or encoder's input: colour, magnified detail, disc heatmap and field."""
     field, side = layout.field, images.shape[-1]
-    inner = (smooth(field, max(1, side / 64)) > 0.95).float()  # or the rim would be most of it
+    inner = (smooth(field, max(1, side / 64)) > 0.95).float()  # without the rim, which dominates
     detail = detail_gain * fine_detail(images, inner)
-    detail = detail * (1 + detail * detail).sqrt().rsqrt()  # and then the disc
+    detail = detail * (1 + detail * detail).sqrt().rsqrt()  # compresses the bright disc
     heatmap = 2 * layout.disc_heatmaps(side)[:, :1]
     return torch.cat([(3 * images - 1) * field, detail, heatmap, field], dim=1)
 
 
 class Residual(nn.Module):
+    """A residual block of two convolutions, which starts as the identity."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first, self.second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
@@ -85,7 +87,10 @@ class Residual(nn.Module):
 
 
 class RetinaDecoder(GenerativeModel):
-    """Of its noise, the last four numbers choose a layout, move its disc and mirror the image."""
+    """The generator of our GAN and the decoder of our VAE.
+
+    The last four numbers of its noise choose a layout, move its disc and mirror the image.
+    """
 
     architecture = "retina-decoder"
 
@@ -138,7 +143,7 @@ class RetinaDecoder(GenerativeModel):
         self.detail_colours[0] = _DETAIL_SCALE * (hue / hue[1]).clamp(0, 1.5)
 
     def paint(self, latent: Tensor, layout: Layout) -> Tensor:
-        """The retina from edge to edge, to be seen through the layout's field."""
+        """The retina over the whole square, before the layout's field of view is applied."""
         cut = 1 - layout.field.amax(3).mean(2)  # of the circle, at the top and bottom
         given = _LAYOUT_SCALE * torch.cat([cut, layout.disc[:, :1], layout.disc[:, 1:] + 0.25], 1)
         code = torch.cat([latent, self.embedding(layout.labels), given], dim=1)
@@ -181,7 +186,7 @@ def _mirrored(planes: Tensor, noise: Tensor) -> Tensor:
 
 
 class Trunk(nn.Sequential):
-    """From a `view` to a vector of `features` numbers."""
+    """The convolutions of the discriminator and the encoder: a `view` to `features` numbers."""
 
     def __init__(self, size: int, width: int, depth: int) -> None:
         sides, widths = halvings(size), _widths(size, width)
@@ -203,7 +208,7 @@ class Trunk(nn.Sequential):
 
 
 class Discriminator(nn.Module):
-    """Each class adds a projection of its own (Miyato and Koyama 2018)."""
+    """A projection discriminator (Miyato and Koyama 2018): each class has its own head."""
 
     def __init__(self, size: int, width: int, depth: int, classes: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Drawing images that are no near-copy of a training image."""
+"""Generating images that pass the near-copy screen."""
 
 import copy
 from collections.abc import Sequence
@@ -18,25 +18,28 @@ _BORDERLINE = 0.002
 
 @dataclass
 class ScreenedModel:
-    """Image i is the first candidate from (seed, i, attempt) that passes."""
+    """A generative model behind a screen. Image i is the first candidate from (seed, i, attempt)
+    that passes."""
 
     model: GenerativeModel
     screen: Screen | None
     seed: int
     cycle: Sequence[int]
-    """Image i has the class at place i of this, repeated."""
+    """The classes of the first images. Later ones repeat it."""
+    any_pose: bool = True
+    """Whether the screen also looks for turned and zoomed copies."""
 
     def labels(self, numbers: Sequence[int]) -> list[int]:
         return [self.cycle[number % len(self.cycle)] for number in numbers]
 
     def check(self) -> None:
-        """Refuse a model that mostly copies: what passes would be its copies' near misses."""
+        """Refuse a model that mostly copies: what passes would be near misses of copies."""
         flagged = 0
         for drawn in range(_PROBE_BATCH, _PROBE_COUNT + 1, _PROBE_BATCH):
             flagged += int(self._candidates(range(drawn - _PROBE_BATCH, drawn), 0)[2].sum())
             if drawn - flagged >= _PROBE_COUNT / 2:
                 return
-        raise _copies(f"{flagged} of its first {_PROBE_COUNT} images are")
+        raise _mostly_copies(f"{flagged} of its first {_PROBE_COUNT} images are")
 
     def draw(self, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Pictures, their fields of view, and how often each was redrawn."""
@@ -45,7 +48,7 @@ class ScreenedModel:
         while len(rows := np.flatnonzero(flagged).tolist()):
             redraws[rows] += 1
             if (attempt := int(redraws.max())) == MAX_ATTEMPTS:
-                raise _copies(f"all {attempt} candidates for image {numbers[rows[0]]} are")
+                raise _mostly_copies(f"all {attempt} candidates for image {numbers[rows[0]]} are")
             again = self._candidates([numbers[row] for row in rows], attempt)
             pictures[rows], fields[rows], flagged[rows] = again
         return pictures, fields, redraws
@@ -57,19 +60,20 @@ class ScreenedModel:
         pictures, fields = self.model.draw(numbers, self.seed, labels, attempt)
         if not self.screen:
             return pictures, fields, np.zeros(len(numbers), bool)
-        scores = self.screen.closest(pictures)[0]
+        scores = self.screen.closest(pictures, any_pose=self.any_pose)[0]
         # Rounding differs with the batch, and must not decide whether an image is redrawn.
         for row in np.flatnonzero(np.abs(scores - self.screen.threshold) < _BORDERLINE).tolist():
-            alone = self._exact.draw([numbers[row]], self.seed, [labels[row]], attempt)[0]
-            pictures[row], scores[row] = alone[0], self.screen.closest(alone)[0][0]
+            alone = self._in_float64.draw([numbers[row]], self.seed, [labels[row]], attempt)[0]
+            pictures[row] = alone[0]
+            scores[row] = self.screen.closest(alone, any_pose=self.any_pose)[0][0]
         return pictures, fields, scores > self.screen.threshold
 
     @cached_property
-    def _exact(self) -> GenerativeModel:
+    def _in_float64(self) -> GenerativeModel:
         return copy.deepcopy(self.model).double()
 
 
-def _copies(evidence: str) -> UserError:
+def _mostly_copies(evidence: str) -> UserError:
     return UserError(
         f"The model mostly copies its training photographs: {evidence} near-copies.\n"
         "Train on more patients, for fewer --images, or with a smaller --width."

@@ -42,9 +42,10 @@ class Autoencoding(ABC):
     """The sample grid of a VAE: samples, reconstructions and interpolations."""
 
     caption: ClassVar[str] = (
-        "Three rows of samples from the prior, which are not screened for copies; patients' "
+        "Three rows of samples from the prior, with near-copies greyed out; patients' "
         "photographs above their reconstructions; and two interpolations between their codes."
     )
+    generated_samples: ClassVar[int] = 3 * _ROW
     examples: Examples
     val: Examples
 

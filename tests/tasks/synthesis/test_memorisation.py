@@ -3,14 +3,19 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import images_of, json_of, planted, table_of
+from hypothesis import given
+from hypothesis import strategies as st
+from support import images_of, json_of, planted, posed, table_of
 
 from hpc_retina import UserError, generate, ingest, load_model
 from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.store.image_dataset import ImageDataset
+from hpc_retina.store.pictures import write_grid
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.tasks.synthesis.memorisation import Screen, patterns
+from hpc_retina.tasks.synthesis.memorisation import Screen
+from hpc_retina.tasks.synthesis.method import SynthesisMethod, read_grid
 from hpc_retina.tasks.synthesis.model import GenerativeModel
+from hpc_retina.tasks.synthesis.patterns import patterns
 from hpc_retina.tasks.synthesis.screening import ScreenedModel
 
 EYES = np.stack([phantom(seed, 64, "left").image for seed in range(40)])
@@ -19,6 +24,9 @@ EYES = np.stack([phantom(seed, 64, "left").image for seed in range(40)])
 def screen_of(pictures, threshold=0.45):
     spectra = torch.view_as_real(patterns(pictures)).half()
     return Screen(spectra, [str(row) for row in range(len(pictures))], threshold)
+
+
+FIRST_HALF = screen_of(EYES[:20])
 
 
 class Parrot(GenerativeModel):
@@ -38,6 +46,20 @@ def test_altered_copies_are_traced_to_their_source_and_strangers_pass():
     assert list(rows) == list(range(20))
     assert scores.min() > screen.threshold > screen.closest(EYES[20:])[0].max()
     assert screen.closest(np.zeros_like(EYES[:1]))[0][0] == 0
+
+
+@given(st.integers(0, 19), st.floats(-20, 20), st.floats(0.85, 1.15), st.booleans())
+def test_a_turned_and_zoomed_copy_is_found(row, degrees, zoom, mirrored):
+    copy = posed(EYES[row, :, :: -1 if mirrored else 1], degrees, zoom)
+    (score,), (found,) = FIRST_HALF.closest([copy])
+    assert (found, score > FIRST_HALF.threshold) == (row, True)
+
+
+def test_copies_in_a_runs_sample_grids_are_greyed_out(tmp_path):
+    write_grid(grid := tmp_path / "grid.png", EYES[12:28])
+    assert SynthesisMethod._hide_copies(grid, FIRST_HALF) == 8
+    assert (read_grid(grid)[:8] == 128).all()
+    assert (read_grid(grid)[8:] == EYES[20:28]).all()
 
 
 def test_on_real_photographs_copies_are_flagged_and_test_patients_are_not(real_data, tmp_path):
