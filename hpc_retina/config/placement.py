@@ -1,5 +1,6 @@
 """The settings that commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +16,15 @@ def _parse_where(value: Any) -> Any:
     if isinstance(value, list | tuple):
         terms, value = value, {}
         for term in terms:
-            column, equals, wanted = (part.strip() for part in str(term).partition("="))
-            if not (column and equals):
-                raise ValueError("write each filter as COLUMN=VALUE[,VALUE], such as quality=good")
+            parts = [part.strip() for part in re.split(r"([!<>=]?=|[<>])", str(term), maxsplit=1)]
+            if len(parts) < 3 or not parts[0]:
+                raise ValueError(
+                    "write each filter as COLUMN=VALUE[,VALUE], such as quality=good, and put one "
+                    "with < or > in quotes, such as 'age>=50'"
+                )
+            column, sign, wanted = parts
+            if sign not in ("=", "=="):
+                column += sign
             if column in value:
                 raise ValueError(f"{column} is given twice; list its values as {column}=A,B")
             value[column] = wanted
@@ -35,7 +42,7 @@ def _parse_where(value: Any) -> Any:
 
 
 Where = Annotated[dict[str, list[str]], BeforeValidator(_parse_where)]
-"""Rows match when each named column holds one of its listed values."""
+"""Filters, each from a column to its allowed values. A key may end in an operator: `age>=`."""
 
 
 class Placement(Settings):
@@ -104,4 +111,5 @@ class SetCommand(Command):
     """A command that reads a set."""
 
     where: Where = {}  # noqa: RUF012
-    """Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable split=test."""
+    """Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable split=test.
+    The operators != < <= > >= work too, in quotes ('age>=50'), and leave out unknown values."""

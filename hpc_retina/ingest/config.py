@@ -60,3 +60,5 @@ class ExportSettings(SetCommand):
     columns: Annotated[list[str], OneOrMany, Added(before=[])] = []  # noqa: RUF012
     """Further columns to export beside the standard ones, such as age. `source` also keeps the
     names of the source folders."""
+    hide_names: Annotated[bool, Added(before=False)] = False
+    """Replace every id and patient id with a code, for files that are named after patients."""

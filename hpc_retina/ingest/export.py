@@ -21,6 +21,7 @@ from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.config import ExportSettings
 from hpc_retina.ingest.export_table import ExportTable, safe_name
+from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
 from hpc_retina.store.atomic import atomic_write, check_may_write, read_json
 from hpc_retina.store.bscans import layer_mask
 from hpc_retina.store.formats import migrate, with_format, write_versioned
@@ -84,7 +85,7 @@ class ExportJob(ArrayJob):
 
     @cached_property
     def table(self) -> ExportTable:
-        return ExportTable(self.source, self.options.columns)
+        return ExportTable(self.source, self.options.columns, self.options.hide_names)
 
     def inputs(self) -> dict[str, Any]:
         return {"set": self.source.identity}
@@ -204,8 +205,10 @@ class ExportJob(ArrayJob):
 
 
 def _image_files(source: ImageSet, position: int, row: Any, name: str, masks: bool) -> Files:
-    warning = " ".join(synthetic_notes(synthetic_origin(source.manifest)))
-    yield f"images/{name}", _png(source.image(position), warning)
+    notes = synthetic_notes(synthetic_origin(source.manifest))
+    if SEEN_BY_ENHANCER in row:
+        notes.append("Enhanced by hpc-retina: not the camera's original.")
+    yield f"images/{name}", _png(source.image(position), " ".join(notes))
     for kind in source.predictions:
         positive = source.prediction(kind, position) >= 128
         yield f"predictions/{kind}/{name}", _png(positive * np.uint8(255))
@@ -244,9 +247,9 @@ def _boundary_table(volume: Volume) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _png(pixels: np.ndarray, comment: str = "") -> bytes:
+def _png(pixels: np.ndarray, description: str = "") -> bytes:
     buffer, text = io.BytesIO(), PngImagePlugin.PngInfo()
-    if comment:
-        text.add_text("Comment", comment)
+    if description:
+        text.add_text("Description", description)
     Image.fromarray(pixels).save(buffer, "PNG", compress_level=3, pnginfo=text)
     return buffer.getvalue()

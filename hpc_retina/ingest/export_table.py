@@ -30,10 +30,16 @@ class ExportTable:
     """The standard columns of a set and the `named` ones, as they may leave the site.
 
     Folders are often named after patients. Unless `source` is named, a code stands for each source
-    folder that is part of an id or that serves as a patient id.
+    folder that is part of an id or that serves as a patient id. With `hide_names`, codes stand for
+    all ids and patient ids.
     """
 
-    def __init__(self, source: ImageSet | VolumeSet, named: Sequence[str]) -> None:
+    def __init__(
+        self, source: ImageSet | VolumeSet, named: Sequence[str], hide_names: bool
+    ) -> None:
+        if hide_names and "source" in named:
+            raise UserError("The column source holds the names that --hide-names hides. Drop one.")
+        self._hide_names = hide_names
         self._source, self._keeps_folders = source, "source" in named
         self._origin = synthetic_origin(source.manifest)
         present = list(source.all_rows(next(iter(source.shard_counts))).columns)
@@ -55,6 +61,8 @@ class ExportTable:
         return names
 
     def exported_id(self, row_id: str) -> str:
+        if self._hide_names:
+            return self._code(row_id)
         folders, slash, stem = row_id.rpartition("/")
         return f"{self._code(folders)}/{stem}" if slash and not self._keeps_folders else row_id
 
@@ -80,7 +88,7 @@ class ExportTable:
 
     def _exported_patient(self, patient: str) -> str:
         hidden = not self._keeps_folders and ("/" in patient or patient in self._named_by_folder)
-        return self._code(patient) if hidden else patient
+        return self._code(patient) if hidden or self._hide_names else patient
 
     @cached_property
     def _named_by_folder(self) -> set[str]:
@@ -94,7 +102,7 @@ class ExportTable:
                     patients.add(patient)
         return patients
 
-    def _code(self, folder: str) -> str:
+    def _code(self, name: str) -> str:
         """A keyed hash, so that names cannot be tried out. No export holds the key."""
         key = self._source.manifest["shards"][0]["sha256"].encode()
-        return hmac.digest(key, folder.encode(), "sha256").hex()[:12]
+        return hmac.digest(key, name.encode(), "sha256").hex()[:16]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,18 +25,30 @@ _KEY = "hpc_retina"
 def write_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
-    copies = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }
-    stamped = {**header, "format": current_format(kind), "sha256": _checksum(copies)}
+    on_cpu, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        shared = (storage := tensor.untyped_storage().data_ptr()) in storages
+        on_cpu[name] = tensor.clone() if shared else tensor  # safetensors refuses shared memory
+        storages.add(storage)
+    stamped = {**header, "format": current_format(kind), "sha256": _checksum(on_cpu)}
     with atomic_write(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(copies, {_KEY: json.dumps(stamped)}))
+        scratch.touch()
+        mode = scratch.stat().st_mode  # as the umask has it: `save_file` would make it private
+        try:
+            safetensors.torch.save_file(on_cpu, scratch, {_KEY: json.dumps(stamped)})
+        except safetensors.SafetensorError as error:
+            if not (number := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
+        scratch.chmod(mode)
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            # Copied, since a tensor that maps the file would fail once NFS has replaced it.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, ValueError) as error:
         raise DamagedFile(f"{path} is damaged ({error}).") from None
@@ -62,7 +75,10 @@ def default_cache() -> Path:
 def remembered(
     cache: Path, key: object, rows: Sequence[int], compute: Callable[[list[int]], np.ndarray]
 ) -> np.ndarray:
-    """`compute(rows)`, (len(rows), F). `key` must hold all else that the vectors depend on."""
+    """The (len(rows), F) vectors that `compute(rows)` gives, through a cache on disk.
+
+    `key` must hold everything else that the vectors depend on.
+    """
     path = cache / f"{digest([current_format('features'), key])}.safetensors"
     try:
         saved = read_tensors(path, "features")[0]

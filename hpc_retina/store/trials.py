@@ -1,4 +1,4 @@
-"""A search's trials. Their folders are its whole state, so any start can rebuild the rest."""
+"""A search's trials on disk. Their folders hold the search's whole state."""
 
 import shutil
 from collections.abc import Iterable
@@ -15,10 +15,12 @@ TABLE, BEST = "trials.csv", "best.toml"
 
 @dataclass(frozen=True)
 class Result:
+    """How a trial ended."""
+
     state: Literal["complete", "stopped", "failed"]
     images_seen: int
     objective: float | None = None
-    """Of the kept model of a complete trial, and of no other."""
+    """The objective of the best model. Only a complete trial has one."""
     model_images: int | None = None
     measures: dict[str, float] = field(default_factory=dict)
     cause: str = ""
@@ -26,22 +28,24 @@ class Result:
 
 @dataclass
 class Trial:
+    """One point of a search, and how far its training has come."""
+
     folder: Path
     values: dict[str, Any]
-    """What it changes in the base settings."""
+    """The settings in which it differs from the base."""
     images: int
-    """Its full length."""
+    """How many images it trains for, unless it is stopped early."""
     name: str = ""
-    """Of a baseline."""
+    """Only a baseline has a name."""
     curve: list[tuple[int, float]] = field(default_factory=list)
     """The objective at each validation, by images seen."""
     hosts: list[str] = field(default_factory=list)
     threads: int = 0
     workers: int = 0
     crashes: int = 0
-    """Starts in a row that neither saved a checkpoint nor ended in order."""
+    """How many starts in a row have crashed without saving a checkpoint."""
     started_at: int = 0
-    """The images of its newest checkpoint at its last start."""
+    """How many images its newest checkpoint had seen when it last started."""
     result: Result | None = None
 
     @classmethod
@@ -63,7 +67,7 @@ class Trial:
         write_versioned(self.folder / TRIAL, "trial", values)
 
     def end(self, result: Result) -> None:
-        """The first ending stands: when one worker fails, the others fail after it."""
+        """Record the result, unless there is one: if a worker fails, the others fail after it."""
         try:
             write_versioned(self.folder / RESULT, "trial result", asdict(result), exclusive=True)
             self.result = result
@@ -95,7 +99,7 @@ def ranked(trials: Iterable[Trial], sign: int) -> list[tuple[Trial, float]]:
 
 
 def prune(trial: Trial) -> None:
-    """Keep what the report needs of an ended trial that has lost, and its model if it has one."""
+    """Delete a losing trial's checkpoints, and the samples that the report does not show."""
     assert trial.result
     shutil.rmtree(trial.folder / runs.CHECKPOINTS, ignore_errors=True)
     for grid in (trial.folder / runs.SAMPLES).glob("[0-9]*.png"):

@@ -68,6 +68,13 @@ def test_named_columns_and_folders_are_exported(clinic, tmp_path):
         export(clinic, columns="yop", out=tmp_path / "other")
 
 
+def test_hidden_names_keep_a_patients_images_together(data, tmp_path):
+    out = export(data, where="split=test", hide_names=True, out=tmp_path / "one.zip")
+    table = pd.read_csv(io.BytesIO(zipfile.Path(out, "images.csv").read_bytes()))
+    assert b"phantom" not in out.read_bytes()
+    assert table["id"].is_unique and set(table["patient"].value_counts()) == {2}
+
+
 def test_predicted_masks_are_exported(tmp_path):
     odds, (path,) = np.arange(256, dtype=np.uint8).reshape(16, 16), shard_paths(tmp_path / "s", 1)
     with write_shard(path, 16, predictions=["vessels"]) as shard:
@@ -92,7 +99,7 @@ def test_not_screened_and_synthetic_follow_a_set_everywhere(trained, tmp_path, c
     table = pd.read_csv(made / "images.csv")
     assert table["synthetic"].all() and not table["screened"].any()
     assert json_of(made / "export.json")["synthetic"]["screened"] is False
-    assert "Not screened" in Image.open(made / table["file"][0]).text["Comment"]
+    assert "Not screened" in Image.open(made / table["file"][0]).text["Description"]
 
 
 def test_a_repeated_zip_export_deletes_only_its_own_files(clinic, tmp_path):

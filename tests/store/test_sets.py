@@ -4,16 +4,21 @@ import shutil
 import h5py
 import huggingface_hub
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from pydantic import TypeAdapter
 from support import images_of, json_of, table_of
 from torch.utils.data import DataLoader
 
 from hpc_retina import UserError, ingest, open_set, verify
 from hpc_retina.config.base import BACKBONE
+from hpc_retina.config.placement import Where
 from hpc_retina.store import pretrained, sets
 from hpc_retina.store.atomic import checksum
 from hpc_retina.store.shards import write_shard
+from hpc_retina.store.tables import describe_where, matches
+from hpc_retina.store.tensors import read_tensors, write_tensors
 
 
 def test_a_shard_opens_with_plain_h5py_in_the_documented_layout(data):
@@ -55,11 +60,42 @@ def test_where_filters_by_name_or_code(data):
 
 
 @pytest.mark.parametrize(
+    ("where", "rows"),
+    [
+        ("dr_grade<2", [0]),
+        ("dr_grade>0 dr_grade<=2", [1]),
+        ("quality!=reject", [0, 2]),
+        ("quality>=usable", [1, 2]),
+        ("dr_grade!=unknown", [0, 1, 2]),
+        ("dioptres<0", [0, 1]),
+        ("dioptres=unknown", [3]),
+        ("dioptres!=unknown", [0, 1, 2]),
+        ("laterality!=LEFT", [1]),
+        ("id==a<b", [3]),
+    ],
+)
+def test_where_compares_and_leaves_out_unknown_values(where, rows):
+    table = pd.DataFrame(
+        {
+            "id": ["a", "b", "c", "a<b"],
+            "dr_grade": [0, 2, 4, -1],
+            "quality": [0, 2, 1, -1],
+            "dioptres": [-1.0, -2.5, 0.0, np.nan],
+            "laterality": ["left", "right", "", ""],
+        }
+    )
+    parse = TypeAdapter(Where).validate_python
+    assert list(np.flatnonzero(matches(table, parse(where)))) == rows
+    assert parse(describe_where(parse(where))) == parse(where)
+
+
+@pytest.mark.parametrize(
     ("where", "cause"),
     [
         ("quality=usable", "none of its 80"),
         ("qualty=0", "mean quality"),
         ("split=tset", "no split"),
+        ("split<test", "column of numbers"),
     ],
 )
 def test_a_filter_that_matches_nothing_is_an_error(data, where, cause):
@@ -135,6 +171,16 @@ def test_a_rebuilt_shard_that_differs_never_joins_the_set(data, tmp_path):
     with pytest.raises(UserError, match="does not match its checksum"), write_shard(shard, 32):
         pass
     assert not shard.exists()
+
+
+def test_weights_may_share_memory_and_their_file_follows_the_umask(tmp_path):
+    whole = torch.arange(6.0).reshape(2, 3)
+    tensors = {"whole": whole, "again": whole, "row": whole[1], "turned": whole.T}
+    write_tensors(tmp_path / "weights", "model", tensors, {})
+    read = read_tensors(tmp_path / "weights", "model")[0]
+    assert all(torch.equal(read[name], tensor) for name, tensor in tensors.items())
+    (tmp_path / "plain").touch()
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
 
 
 def test_a_default_model_is_fetched_at_its_pinned_revision(tmp_path, monkeypatch):

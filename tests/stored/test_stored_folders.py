@@ -2,7 +2,9 @@
 
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -12,9 +14,11 @@ from support import encoded, eye, images_of, json_of, table_of, write_files
 
 import hpc_retina
 from hpc_retina.cli.main import main
+from hpc_retina.config.base import Added
 from hpc_retina.store.atomic import checksum
 from hpc_retina.store.runs import read_metrics
 from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.tasks.grading import config as grading
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
 METHODS = [
@@ -95,6 +99,38 @@ def test_a_half_trained_run_resumes(study, method, capsys):
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
+class NextRelease(grading.GraderConfig):
+    """The grader with a setting that the stored folders do not know, and with another preset."""
+
+    label_noise: Annotated[float, Added(before=0.0)] = 0.1
+    """It has no effect."""
+
+    presets: ClassVar = {
+        "smoke": grading.GraderConfig.presets["smoke"] | {"lr": 0.5, "label_noise": 0.2}
+    }
+
+
+def test_a_new_setting_and_a_changed_preset_leave_old_folders_as_they_were(
+    study, monkeypatch, capsys
+):
+    monkeypatch.setattr(grading, "GRADER", replace(grading.GRADER, config=NextRelease))
+
+    def settings(run):
+        recorded = json_of(Path(run, "run.json"))["recipe"]["settings"]
+        return recorded["label_noise"], recorded["lr"]
+
+    for folder in ("runs/grader", "searches/finished"):
+        repeat(folder)
+        assert "Already finished" in capsys.readouterr().out
+    repeat("half/grader")
+    assert "Resuming at 24 images" in capsys.readouterr().out
+    assert settings("half/grader") == (0.0, 0.01)
+    repeat("runs/grader", "--out", "new", "--images", "4")
+    assert settings("new") == (0.2, 0.5)
+    assert main([*commands()["runs/grader"], "--label-noise", "0.1"]) == 1
+    assert "label_noise was 0.0 and is now 0.1" in capsys.readouterr().err
+
+
 def test_a_finished_run_can_be_made_longer(study, capsys):
     repeat("runs/grader", "--images", "40")
     assert "Resuming at 32 images" in capsys.readouterr().out
@@ -153,6 +189,15 @@ def test_a_lost_shard_is_rebuilt_as_it_was(study, name):
     Path(f"sets/{name}/shards/00000.h5").unlink()
     repeat(f"sets/{name}")
     assert checksums(f"sets/{name}/shards") == before
+
+
+def test_other_photographs_under_the_stored_names_are_refused(study, capsys):
+    files = sorted(Path("sources/photographs").glob("*.jpg"))
+    for seed, file in enumerate(files, 100):
+        jpeg = encoded(eye(seed, 64), "JPEG", quality=60)
+        file.write_bytes(jpeg.ljust(file.stat().st_size, b"\0"))
+    assert main(commands()["sets/photographs"]) == 1
+    assert "same name and size as before, but other content" in capsys.readouterr().err
 
 
 def test_appending_keeps_every_id_split_and_shard(study):
