@@ -13,11 +13,19 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-_NAME = re.compile(r"(.*)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)(\.\d{3})?", re.IGNORECASE)
+_NAME = re.compile(r"(.*)\.(zip|z\d\d|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)(\.\d{3})?", re.IGNORECASE)
+_SPANNED_SUFFIX = re.compile(r"\.z\d\d", re.IGNORECASE)
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_OTHER_ZIP_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
+_SPANNED = (
+    "it is part of a spanned zip (.z01, .z02 and so on, then .zip), which is not read. Unpack it "
+    "with `7z x`, or join its parts with `zip -s 0 NAME.zip --out whole.zip`"
+)
+_BROKEN = "the archive is damaged or cut short, or one of its parts is missing"
 
 
 class Unusable(Exception):
-    """A file is at fault, so trying again would not help. The text is the reason."""
+    """A file cannot be used, and trying again would not help. The text is the reason."""
 
 
 def archive_stem(name: str) -> str | None:
@@ -28,6 +36,8 @@ def archive_stem(name: str) -> str | None:
 
 def archive_parts(path: Path) -> tuple[Path, ...]:
     """All the files of the archive that `path` is, or is one part of."""
+    if _SPANNED_SUFFIX.fullmatch(path.suffix) and path.with_suffix(".zip").is_file():
+        return (path.with_suffix(".zip"),)
     if not path.suffix[1:].isdigit():
         return (path,)
     own = re.compile(re.escape(path.stem) + r"\.\d{3}")
@@ -72,7 +82,7 @@ class _Joined(io.RawIOBase):
 
 
 @contextmanager
-def _blaming_the_archive(what: str) -> Iterator[None]:
+def _archive_errors(what: str) -> Iterator[None]:
     """Faults in the bytes become `Unusable`; the filesystem's own errors, with an errno, pass."""
     faults = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
     try:
@@ -83,27 +93,55 @@ def _blaming_the_archive(what: str) -> Iterator[None]:
         raise Unusable(f"{what} ({str(error).splitlines()[0] if str(error) else 'EOF'})") from None
 
 
-class Archive:
-    """A member is addressed by its place in a zip's directory, or by its offset in a tar."""
+def _open_zip(stream: io.BufferedReader) -> zipfile.ZipFile:
+    # The end record of a spanned zip's last part counts the parts before it.
+    stream.seek(max(0, stream.seek(0, io.SEEK_END) - 22))
+    end_record = stream.read(6)
+    if end_record[:4] == b"PK\5\6" and end_record[4:] not in (b"\0\0", b"\xff\xff"):
+        raise Unusable(_SPANNED)
+    file = zipfile.ZipFile(stream)
+    reasons = [_why_not_readable(info) for info in file.infolist() if info.file_size]
+    if reasons and all(reasons):
+        raise Unusable(reasons[0])
+    return file
 
-    _BROKEN = "the archive is damaged or cut short, or one of its parts is missing"
+
+def _why_not_readable(member: zipfile.ZipInfo) -> str:
+    if member.flag_bits & 1:
+        return "it is protected by a password. Unpack the zip with `7z x`, and give the folder"
+    if member.compress_type in _ZIP_METHODS:
+        return ""
+    method = _OTHER_ZIP_METHODS.get(member.compress_type, f"method {member.compress_type}")
+    return (
+        f"it is compressed with {method}, which is not read. Unpack the zip with `7z x` or "
+        "`unzip`, and give the folder"
+    )
+
+
+class Archive:
+    """An open zip or tar. A member's address is its index in a zip, or its offset in a tar."""
 
     def __init__(self, parts: Sequence[Path]) -> None:
         if parts[0].suffix[1:].isdigit():
             numbers = {int(part.suffix[1:]) for part in parts}
             for number in sorted(set(range(1, max(numbers))) - numbers):
                 raise Unusable(f"its part {parts[0].stem}.{number:03} is missing")
+        first_spans = (parts[0].with_suffix(suffix) for suffix in (".z01", ".Z01"))
+        if _SPANNED_SUFFIX.fullmatch(parts[0].suffix):
+            raise Unusable(_SPANNED)
+        if parts[0].suffix.lower() == ".zip" and any(span.exists() for span in first_spans):
+            raise Unusable(_SPANNED)
         self._stream = io.BufferedReader(_Joined(parts))
         self._file: zipfile.ZipFile | tarfile.TarFile
-        with _blaming_the_archive(self._BROKEN):
+        with _archive_errors(_BROKEN):
             if re.search(r"\.zip(\.\d+)?$", parts[0].name, re.IGNORECASE):
-                self._file = zipfile.ZipFile(self._stream)
+                self._file = _open_zip(self._stream)
             else:
                 self._file = tarfile.open(fileobj=self._stream)  # noqa: SIM115
 
     def members(self) -> Iterator[tuple[str, int, int | None]]:
         """Name, size and address (None for a link), in the order that is quickest to read."""
-        with _blaming_the_archive(self._BROKEN):
+        with _archive_errors(_BROKEN):
             if isinstance(self._file, zipfile.ZipFile):
                 entries = sorted(enumerate(self._file.infolist()), key=lambda e: e[1].filename)
                 for place, entry in entries:
@@ -115,12 +153,15 @@ class Archive:
                     yield member.name, member.size, member.offset_data if member.isfile() else None
             # tarfile takes a cut at or in a header for the end, which is really a block of zeros.
             if self.read(self._file.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise Unusable(self._BROKEN)
+                raise Unusable(_BROKEN)
 
     def read(self, address: int, count: int) -> bytes:
-        with _blaming_the_archive("its archive cannot unpack it"):
+        with _archive_errors("its archive cannot unpack it"):
             if isinstance(self._file, zipfile.ZipFile):
-                with self._file.open(self._file.infolist()[address]) as member:
+                info = self._file.infolist()[address]
+                if reason := _why_not_readable(info):
+                    raise Unusable(reason)
+                with self._file.open(info) as member:
                     return member.read(count)
             assert self._file.fileobj
             self._file.fileobj.seek(address)

@@ -1,4 +1,4 @@
-"""What a user should know about a new set: its labels, their problems, and duplicates."""
+"""The summary of a new set: its labels, their problems, and duplicates."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -14,6 +14,9 @@ _PROBLEMS = {
     "row without an image": "Label rows without an image",
     "image without a row": "Images without a label row",
     "tables disagree": "Labels left unknown because the tables disagree",
+    "other eye": "Labels left unknown because the row gives them only for the other eye",
+    "patient in two folders": "Files moved to another split, because their patient is also in "
+    "that split's folder",
     "eye differs": "Files whose header states another eye than their name or row, and is believed",
     "patient differs": "Files whose name or row makes a new patient of someone in another file's "
     "header, so that one person may be both trained and scored on",
@@ -33,6 +36,7 @@ def audit(out: Path, table: pd.DataFrame, catalogue: Catalogue) -> list[str]:
 
 
 def audit_scans(out: Path, table: pd.DataFrame, catalogue: Catalogue) -> list[str]:
+    """As `audit`, for a set of OCT scans."""
     patterns = ", ".join(
         f"{count:,} {name}" for name, count in table["pattern"].value_counts().items()
     )
@@ -59,8 +63,8 @@ def audit_scans(out: Path, table: pd.DataFrame, catalogue: Catalogue) -> list[st
 def _problems(out: Path, table: pd.DataFrame, catalogue: Catalogue) -> list[str]:
     for name in (DUPLICATES, LABEL_PROBLEMS):  # from before an append
         (out / name).unlink(missing_ok=True)
-    torn = (table.groupby("patient")["split"].nunique() > 1).sum()
-    notes = [f"Patients whom the given splits put on two sides: {torn:,}."] if torn else []
+    divided = (table.groupby("patient")["split"].nunique() > 1).sum()
+    notes = [f"Patients who are in two of the given splits: {divided:,}."] if divided else []
     return notes + _label_problems(out, catalogue) + _duplicates(out, table, catalogue.noun)
 
 

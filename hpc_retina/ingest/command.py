@@ -1,6 +1,5 @@
-"""`ingest`: photographs or OCT scans and their labels into a set."""
+"""The `ingest` command, which makes a set of photographs or OCT scans and their labels."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -8,65 +7,91 @@ from typing import Any
 
 from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
-from hpc_retina.ingest.archives import archive_stem
-from hpc_retina.ingest.catalogue import Catalogue, make_catalogue
+from hpc_retina.ingest.catalogue import Catalogue, EarlierSet
 from hpc_retina.ingest.config import IngestSettings
 from hpc_retina.ingest.fundus.job import PhotographIngestion
+from hpc_retina.ingest.header_patients import default_key_path, make_key
+from hpc_retina.ingest.label_tables import find_tables
 from hpc_retina.ingest.ledger import Ledger, lay_out
+from hpc_retina.ingest.matching import make_catalogue
 from hpc_retina.ingest.oct.config import MAX_UM, MIN_UM
-from hpc_retina.ingest.oct.files import mostly_scans
+from hpc_retina.ingest.oct.formats import SUFFIXES_WITH_PATIENT
 from hpc_retina.ingest.oct.job import ScanIngestion
-from hpc_retina.ingest.patients import default_key_path, make_key
+from hpc_retina.ingest.oct.listing import attach_companions, mostly_scans, set_scans_aside
 from hpc_retina.ingest.recipes import Part, load_recipe
-from hpc_retina.ingest.sources import SCAN_SUFFIXES, Entry, Listing, list_sources
-
-_WITH_HEADERS = ("", "dcm", "dicom", "vol", "e2e")
+from hpc_retina.ingest.sources import Listing, list_sources
+from hpc_retina.store.defaults import Defaults
 
 
 def ingest(sources: str | Path | Sequence[str | Path], **options: Any) -> Path:
     """Make the set `out` from `sources`, or append to it. Keywords are the command's flags."""
-    checked = IngestSettings.check({"sources": sources, **options})
-    facts = checked.scan_facts() or ({} if checked.modality == "oct" else None)
-    parts = [
-        part.with_flags(checked.pattern, checked.columns, facts)
-        for part in load_recipe(checked.dataset)
-    ]
-    tables = [table for path in dict.fromkeys(checked.labels) for table in _tables_at(path)]
-    listing = list_sources(checked.sources, checked.out)
-    earlier = Ledger.read(checked.out)
-    modality = _modality(checked, parts, listing, earlier)
-    work = ScanIngestion if modality == "oct" else PhotographIngestion
+    settings = IngestSettings.check({"sources": sources, **options})
+    defaults = Defaults(settings.out)
+    settings = defaults.flags("ingest", settings)
+    ledger = Ledger.read(settings.out)
+    earlier = _earlier_set(ledger)
+    recipe = load_recipe(settings.dataset, defaults)
+    parts = [part.with_flags(settings.recipe_flags()) for part in recipe]
+    tables, table_notes = find_tables(settings.labels, parts[0], earlier.first_rules)
+    listing = list_sources(settings.sources, settings.out, earlier.folders)
+    attach_companions(listing)
+    modality = _modality(settings, parts, listing, ledger)
+    job_type = ScanIngestion if modality == "oct" else PhotographIngestion
     if modality == "fundus":
-        _set_scans_aside(listing)
-    settled = earlier.columns() if earlier else None
-    catalogue = make_catalogue(listing, tables, parts, work.noun, settled)
+        set_scans_aside(listing)
+    catalogue = make_catalogue(listing, tables, parts, job_type.noun, earlier)
+    catalogue.notes += table_notes
     if modality == "oct":
         _check_spacings(catalogue)
-    layout = lay_out(catalogue, earlier, modality, partial(work.divide, checked), checked.out)
-    key_path = None
-    if any(item.entry.suffix in _WITH_HEADERS and not item.pages for item in catalogue.items):
-        key_path = checked.patient_key or default_key_path()
-        if not (checked.dry_run or checked.patient_key):
-            make_key(key_path)
-    return launch(work(checked, parts, catalogue, layout, key_path))
+    layout = lay_out(catalogue, ledger, modality, partial(job_type.divide, settings), settings.out)
+    layout.ledger.cohort = parts[0].cohort or layout.ledger.cohort
+    key_path = _patient_key(settings, catalogue)
+    job = job_type(settings, parts, catalogue, layout, key_path, defaults=defaults.used)
+    if isinstance(job, PhotographIngestion):
+        job.check_first_masks()
+    return launch(job)
+
+
+def _earlier_set(ledger: Ledger | None) -> EarlierSet:
+    if ledger is None:
+        return EarlierSet()
+    first_rules = ledger.rules == 1
+    records = [record for batch in ledger.batches for record in batch.records]
+    folders = (step for record in records for step in record["name"].split("/")[:-1])
+    return EarlierSet(
+        columns=ledger.columns(),
+        patients={record["labels"].get("patient") for record in records},
+        began_without_splits=not any("split" in r["labels"] for r in ledger.batches[0].records),
+        first_rules=first_rules,
+        folders=set(folders) if first_rules else (),
+    )
+
+
+def _patient_key(settings: IngestSettings, catalogue: Catalogue) -> Path | None:
+    """The key's path if any file's header can name a patient. The default key is made here."""
+    if not any(i.entry.suffix in SUFFIXES_WITH_PATIENT and not i.pages for i in catalogue.items):
+        return None
+    if not (settings.dry_run or settings.patient_key):
+        make_key(default_key_path())
+    return settings.patient_key or default_key_path()
 
 
 def _modality(
     options: IngestSettings, parts: Sequence[Part], listing: Listing, earlier: Ledger | None
 ) -> str:
-    said = "oct" if any(part.oct for part in parts) else options.modality
-    if options.modality and said != options.modality:
+    stated = "oct" if any(part.oct for part in parts) else options.modality
+    if options.modality and stated != options.modality:
         raise UserError(f"{options.dataset} is a recipe for OCT scans. Leave out --modality.")
-    if earlier and said not in (None, earlier.modality):
+    if earlier and stated not in (None, earlier.modality):
         raise UserError(
             f"{options.out} was made with --modality {earlier.modality}. Choose a new --out."
         )
-    if not said and listing.images and all(entry.suffix == "mat" for entry in listing.images):
+    if not stated and listing.images and all(entry.suffix == "mat" for entry in listing.images):
         raise UserError(
             f"{listing.images[0].name} is a MATLAB file, whose variables a recipe must name.\n"
             "Pass --dataset duke-dme, or a recipe of your own."
         )
-    modality = said or (earlier and earlier.modality)
+    modality = stated or (earlier and earlier.modality)
     modality = modality or ("oct" if mostly_scans(listing.images) else "fundus")
     if modality == "oct" and "size" in options.model_fields_set:
         raise UserError(
@@ -74,12 +99,6 @@ def _modality(
             "--modality fundus."
         )
     return modality
-
-
-def _set_scans_aside(listing: Listing) -> None:
-    reason = "it is an OCT file among photographs: ingest those apart, with --modality oct"
-    listing.skipped += [(e.name, reason) for e in listing.images if e.suffix in ("vol", "e2e")]
-    listing.images = [entry for entry in listing.images if entry.suffix not in SCAN_SUFFIXES]
 
 
 def _check_spacings(catalogue: Catalogue) -> None:
@@ -95,11 +114,3 @@ def _check_spacings(catalogue: Catalogue) -> None:
                     f"The {name} of {item.entry.name} is {value!r}.\nWrite a number of "
                     f"micrometres from {MIN_UM} to {most}, or empty the cell."
                 )
-
-
-def _tables_at(path: Path) -> list[Entry]:
-    if path.is_file() and not archive_stem(path.name):
-        return [Entry(path.name, path.stat().st_size, 0, os.fspath(path.parent), (path,))]
-    if not (tables := list_sources([path]).tables):
-        raise UserError(f"{path} holds no CSV or xlsx table. Check the path.")
-    return tables

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from hpc_retina.config.base import Added, Input, Location, OneOrMany, Positional, flag
 from hpc_retina.config.placement import Command, SetCommand
 from hpc_retina.ingest.oct.config import ScanFacts
-from hpc_retina.ingest.recipes import ColumnNames, NamePattern
+from hpc_retina.ingest.recipes import ColumnNames, NamePattern, Recode
 
 
 class IngestSettings(ScanFacts, Command):
@@ -18,26 +18,48 @@ class IngestSettings(ScanFacts, Command):
     sources: Annotated[list[Location], OneOrMany, Positional, Field(min_length=1)]
     """Folders, zip or tar archives, split archives (train.zip.001) or single files."""
     dataset: str | Location | None = None
-    """A recipe for where the files are: eyeq, eyepacs, idrid, drive; heidelberg, duke-dme, mgu,
-    nr206, rathke-circular; or your own TOML file."""
+    """A recipe that says where a dataset keeps its images, labels and masks: your own TOML file,
+    or one of aptos, brset, chase-db1, ddr, deepdrid, drive, eyepacs, eyeq, fives, hrf, idrid,
+    messidor, messidor-2, odir, refuge, stare; for OCT, heidelberg, duke-dme, mgu, nr206,
+    rathke-circular."""
     modality: Literal["fundus", "oct"] | None = None
-    """What the files show (default: oct if they are .vol, E2E, OCT DICOM or TIFF stacks)."""
+    """What the files show (default: oct if they are in an OCT format, otherwise fundus)."""
     labels: Annotated[list[Location], OneOrMany] = []  # noqa: RUF012
-    """CSV or xlsx tables with a row for each file."""
+    """Label tables with a row for each file: CSV files, workbooks, or folders or zips of them."""
     columns: ColumnNames = {}  # noqa: RUF012
-    """Your tables' headings, as NAME=HEADING..., such as file=Photo patient=Subject."""
+    """Which heading of your tables holds which column, as NAME=HEADING, such as file=Photo
+    dr_grade=Diagnosis. Repeat a name if each eye has its own heading. In a list without a header,
+    number the columns: file=1 dr_grade=2."""
+    recode: Annotated[Recode, Added(before={})] = {}  # noqa: RUF012
+    """What your tables' or folders' codes mean, as COLUMN:CODE=MEANING, such as
+    quality:1=good,0=reject dr_grade:5=unknown."""
     pattern: NamePattern | None = None
-    """A regular expression whose group finds the patient in a file's name, such as '^(.+?)_'."""
+    """A regular expression for files' names. Its first group is the patient, as in '^(.+?)_', and
+    each named group becomes a column. With a slash it sees folders too:
+    '(?P<dr_grade>[^/]+)/[^/]+$'."""
+    split_by_folder: Annotated[bool, Added(before=False)] = True
+    """Take the split from folders named train, val and test, unless a table or recipe gives it."""
+    cohort: Annotated[str | None, Added(before=None)] = None
+    """A name for the numbering of patients that these files use, such as your clinic's. Equal ids
+    in different cohorts are different people (default: the public dataset's name)."""
     patient_key: Location | None = None
-    """The secret that hashes headers' patient ids (default: ~/.config/hpc-retina/patient.key)."""
+    """The secret key with which patient ids in files' headers are hashed (default:
+    ~/.config/hpc-retina/patient.key)."""
     size: Annotated[int, Field(ge=16, le=4096)] = 256
     """Side of the stored photographs in pixels."""
     shard_size: PositiveInt | None = None
     """Files per shard (default: 500, or fewer to keep a shard under 256 MB)."""
 
     def scan_facts(self) -> dict[str, object]:
-        """Those of the OCT flags that were given."""
+        """The OCT flags that were given."""
         return self.model_dump(include=set(ScanFacts.model_fields), exclude_defaults=True)
+
+    def recipe_flags(self) -> dict[str, object]:
+        """The flags that were given and that add to a recipe, under the recipe's keys."""
+        names = ("columns", "recode", "pattern", "split_by_folder", "cohort")
+        flags = self.model_dump(include={*names} & self.model_fields_set, exclude_none=True)
+        is_oct = self.scan_facts() or self.modality == "oct"
+        return flags | ({"oct": self.scan_facts()} if is_oct else {})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -19,8 +19,8 @@ from hpc_retina.ingest import source_checks
 from hpc_retina.ingest.archives import Unusable, archive_stem
 from hpc_retina.ingest.catalogue import Catalogue, Item
 from hpc_retina.ingest.config import IngestSettings
+from hpc_retina.ingest.header_patients import divided_patients, pseudonym, read_key
 from hpc_retina.ingest.ledger import Layout, Ledger
-from hpc_retina.ingest.patients import divided_patients, pseudonym, read_key
 from hpc_retina.ingest.recipes import Part
 from hpc_retina.ingest.source_checks import SourceRecord, Stamps, TouchedFile
 from hpc_retina.ingest.sources import Entry, Reader

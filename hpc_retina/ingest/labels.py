@@ -1,238 +1,262 @@
-"""Joining label tables to photographs by file name."""
+"""Giving the catalogue's items their labels, from names and tables, and saying how."""
 
-import re
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
-from hpc_retina.config.base import plain_name
 from hpc_retina.errors import UserError, suggest
-from hpc_retina.ingest.label_values import Value, read_cell
-from hpc_retina.ingest.sheets import Sheet, read_sheets
-from hpc_retina.ingest.sources import Entry, fold, split_suffix
+from hpc_retina.ingest import names
+from hpc_retina.ingest.catalogue import Catalogue, EarlierSet, Item
+from hpc_retina.ingest.label_tables import JoinedTable
+from hpc_retina.ingest.label_values import (
+    STANDARD_COLUMNS,
+    Recoder,
+    Value,
+    code_of,
+    fill_column,
+    looks_like_a_label,
+)
+from hpc_retina.ingest.oct.formats import SUFFIXES_WITH_PATIENT
+from hpc_retina.ingest.recipes import Part
+from hpc_retina.ingest.sources import Entry
+from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
+from hpc_retina.store.shards import RESERVED
+from hpc_retina.store.tables import CODES
+from hpc_retina.store.volumes import SEEN_BY_MODEL, Spacing
 
-_HEADINGS = {
-    "file": "file filename imagename imagefile image imageid img imgname idcode photo photograph "
-    "path filepath imagepath id name",
-    "patient": "patient patientid subject subjectid participant participantid",
-    "quality": "quality imagequality",
-    "dr_grade": "drgrade level retinopathygrade drlevel",
-    "laterality": "laterality eye",
-    "split": "split",
+_RESERVED_COLUMNS = RESERVED | {
+    *("id", "source", "patient_known", "circle_found", "fingerprint", "input"),
+    *("degradation", "cohort", SEEN_BY_ENHANCER),
 }
-"""The headings that are understood without --columns, less their spaces and underscores."""
-STANDARD_COLUMNS = tuple(_HEADINGS)[1:]
-_VAGUE = ("id", "name")
-"""These may head row numbers or people as well as files."""
+_RESERVED_SCAN_COLUMNS = {
+    *("pattern", "drawn_by", "scans", "rows", "columns", "labelled_scans"),
+    *("flagged_scans", "edited_scans", SEEN_BY_MODEL),
+}
+_SCAN_FACTS = {*Spacing._fields, "visit_days", "um_per_degree"}
+"""Columns about a scan that are always kept."""
+_MAX_CODES_SHOWN = 12
 
-Folders = tuple[str, ...]
-
-
-class Match(NamedTuple):
-    entries: list[Entry]
-    root: Folders
-    """The folders that the name begins with and the files' paths do not."""
-    shared: Folders
-    """The rest of its folders."""
+Codes = Counter[tuple[str, Value, Value | None]]
 
 
-class FileIndex:
-    """Finds the photographs that a name in a table or a recipe can mean.
-
-    A look-up takes no longer when every patient's folder holds the same names.
-    """
-
-    def __init__(self, entries: Collection[Entry]) -> None:
-        self._by_stem: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
-            self._by_stem[name_key(entry.stem)].append(entry)
-        self._folders = {entry.folders[-1] for entry in entries}
-        self._by_parent: dict[tuple[str, Folders], dict[str, list[Entry]]] = {}
-        self._spelt: dict[tuple[Folders, str, str], list[Entry]] = {}
-
-    def within(self, folders: Folders, stem: str) -> list[Entry]:
-        """All with that stem whose folders end in `folders`."""
-        key = name_key(stem)
-        found = self._by_stem.get(key, [])
-        for depth, folder in enumerate(reversed(folders)):
-            if len(found) < 2:
-                return [e for e in found if tuple(e.folders[-len(folders) :]) == folders]
-            place = key, folders[len(folders) - depth :]
-            if place not in self._by_parent:
-                parents = self._by_parent[place] = defaultdict(list[Entry])
-                for entry in found:
-                    parents["".join(entry.folders[-depth - 1 : -depth or None])].append(entry)
-            found = self._by_parent[place].get(folder, [])
-        return found
-
-    def find(self, text: str) -> Match:
-        """All with that stem, narrowed by the folders, suffix and spelling that `text` gives."""
-        path, suffix = split_suffix(text.replace("\\", "/"))
-        *steps, stem = path.split("/")
-        folders = tuple(fold(step) for step in steps if step not in ("", ".", ".."))
-        cut, found = len(folders), self.within((), stem)
-        while cut and (nearer := self.within(folders[cut - 1 :], stem)):
-            cut, found = cut - 1, nearer
-        root, shared = folders[:cut], folders[cut:]
-        if root and not shared and root[-1] in self._folders:
-            return Match([], root, shared)
-        if len(found) > 1:
-            if (shared, stem, suffix) not in self._spelt:
-                found = [entry for entry in found if fold(entry.stem) == fold(stem)] or found
-                found = [entry for entry in found if entry.suffix == suffix] or found
-                self._spelt[shared, stem, suffix] = [e for e in found if e.stem == stem] or found
-            found = self._spelt[shared, stem, suffix]
-        return Match(found, root, shared)
-
-    def find_column(self, texts: Sequence[str]) -> list[list[Entry]]:
-        """A path may begin elsewhere, as on another machine, but its other rows show where.
-
-        So the row of an absent folder does not land on the same name in another folder.
-        """
-        matches = [self.find(text) for text in texts]
-        roots = {match.root for match in matches if match.shared}
-        return [
-            [] if any(match.root[:n] in roots for n in range(len(match.root))) else match.entries
-            for match in matches
-        ]
+def read_name(items: Sequence[Item], part: Part, first_rules: bool) -> None:
+    """Give each item the labels that its name and its part of the recipe state."""
+    recoder = Recoder(part.recode)
+    pattern_reads_eye = "laterality" in names.pattern_columns(part).values()
+    for item in items:
+        if first_rules:
+            stated, guess = {}, names.read_by_first_rules(item.entry, part.pattern)
+        else:
+            stated = names.labels_from_pattern(item.entry, part, recoder)
+            guess = names.guess_patient_and_eye(item.entry)
+            if pattern_reads_eye:  # it takes the place of the usual names
+                guess = guess._replace(patient="")
+            has_header = item.entry.suffix in SUFFIXES_WITH_PATIENT and not item.pages
+            if has_header and not names.has_plain_name(item.entry):
+                item.fallback, guess = guess, names.PatientAndEye()
+        known = {
+            "patient": guess.patient,
+            "laterality": guess.eye or part.laterality,
+            "split": part.split,
+        }
+        item.labels = {name: value for name, value in known.items() if value} | stated
+        item.patient_stated = "patient" in stated or bool(first_rules and part.pattern and guess[0])
 
 
-def name_key(stem: str) -> str:
-    """A spreadsheet turns 007 into 7, or 7.0, and pasted text has other kinds of space."""
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", " ".join(fold(stem).split()))
+def apply_labels(
+    catalogue: Catalogue, tables: Sequence[JoinedTable], parts: Sequence[Part], earlier: EarlierSet
+) -> None:
+    """Add the tables' labels to the items, choose the further columns, and note what was read."""
+    from_patterns = {n for part in parts for n in names.pattern_columns(part).values()}
+    from_patterns &= {name for item in catalogue.items for name in item.labels}
+    _check_recoded_columns_exist(tables, parts)
+    _check_some_row_matches(catalogue, tables)
+    chosen = from_patterns.union(*(part.headings for part in parts))
+    further = _choose_further_columns(catalogue, tables, chosen, earlier.columns)
+    if tables:
+        _merge_rows(catalogue, tables, [*STANDARD_COLUMNS, *further], from_patterns)
+        _list_files_without_a_row(catalogue, tables, parts)
+    for column in further:
+        filled = fill_column([item.labels.get(column) for item in catalogue.items])
+        for item, value in zip(catalogue.items, filled, strict=True):
+            item.labels[column] = value
+    codes = sum((table.codes for table in tables), _pattern_codes(catalogue, parts, from_patterns))
+    catalogue.notes += _describe_columns(catalogue, tables, from_patterns, further)
+    catalogue.notes += _describe_codes(codes, {name for part in parts for name in part.recode})
 
 
-@dataclass(frozen=True)
-class Joined:
-    table: str
-    values: dict[Entry, dict[str, Value]]
-    """The filled cells of each photograph's row."""
-    strays: dict[int, str]
-    """The rows that name no photograph."""
-    headings: list[str]
+def _check_recoded_columns_exist(tables: Sequence[JoinedTable], parts: Sequence[Part]) -> None:
+    known = {name for table in tables for name in table.columns}
+    for part in parts:
+        known |= {*part.headings, *names.pattern_columns(part).values()}
+    if missing := sorted({name for part in parts for name in part.recode} - known):
+        hint = suggest(missing[0], known) if known else "Give its table with --labels."
+        raise UserError(f"There is no column {missing[0]} to recode; see --columns. {hint}")
 
 
-def join_table(name: str, data: bytes, index: FileIndex, chosen: Mapping[str, str]) -> list[Joined]:
-    """`chosen` maps a column's name in the set to its heading, where the user has said."""
-    wanted = {_bare(chosen["file"])} if "file" in chosen else set()
-    wanted.update(_HEADINGS["file"].split())
-    known = {*" ".join(_HEADINGS.values()).split(), *map(_bare, chosen.values())}
-
-    def header_score(headings: Sequence[str]) -> int:
-        bare = set(map(_bare, headings))
-        return len(bare & known) if bare & wanted else 0
-
-    sheets = read_sheets(name, data, header_score)
-    if not sheets:
+def _check_some_row_matches(catalogue: Catalogue, tables: Sequence[JoinedTable]) -> None:
+    if tables and not any(table.values for table in tables):
+        first = next((f"first row: {text}; " for table in tables for _, text in table.strays), "")
         raise UserError(
-            f"{name} has no header row that names a column of files, such as `image` or `file`, "
-            "and at least one other.\nAdd one, or give the heading, as in --columns file=Photo."
+            f"No row of {', '.join(table.name for table in tables)} names one of the "
+            f"{catalogue.noun}s ({first}first {catalogue.noun}: "
+            f"{catalogue.items[0].entry.name}).\n"
+            "Check that the table belongs to these files, or choose a column: --columns file=NAME."
         )
-    return [_join_sheet(sheet, index, chosen) for sheet in sheets]
 
 
-def _bare(heading: str) -> str:
-    return plain_name(heading).replace("_", "")
+def _choose_further_columns(
+    catalogue: Catalogue,
+    tables: Sequence[JoinedTable],
+    chosen: set[str],
+    settled: Mapping[str, bool],
+) -> list[str]:
+    """The columns to keep beside the standard ones: the chosen, and those that look like labels."""
+    values: dict[str, list[Value]] = defaultdict(list)
+    rows = [row for table in tables for row in table.values.values()]
+    for row in (*rows, *(item.labels for item in catalogue.items)):
+        for column in row.keys() - STANDARD_COLUMNS:
+            values[column].append(row[column])
+    reserved = {name for name in values if name in _RESERVED_COLUMNS or name.startswith("has_")}
+    if catalogue.noun != "photograph":
+        reserved |= values.keys() & _RESERVED_SCAN_COLUMNS
+        chosen = chosen | _SCAN_FACTS
+    if clashes := sorted(reserved & chosen):
+        raise UserError(
+            f"A set has its own column {clashes[0]}. Choose another name, as in --columns "
+            f"my_{clashes[0]}=HEADING."
+        )
+    kept = {
+        name
+        for name in values.keys() - reserved
+        if name in chosen or settled.get(name, looks_like_a_label(name, values[name]))
+    }
+    catalogue.left_out = sorted(values.keys() - kept)
+    return sorted(kept)
 
 
-def _join_sheet(sheet: Sheet, index: FileIndex, chosen: Mapping[str, str]) -> Joined:
-    width = len(sheet.headings)
-    file_at = _file_column(sheet, index, chosen.get("file"))
-    places = _label_columns(sheet, file_at, chosen)
-    values: dict[Entry, dict[str, Value]] = {}
-    first_rows: dict[Entry, int] = {}
-    strays = {}
-    matches = index.find_column(sheet.column(file_at))
-    for (number, cells), found in zip(sheet.rows, matches, strict=True):
-        cells = cells + [""] * (width - len(cells))
-        where, text = f"{sheet.name}, row {number}", cells[file_at]
-        if not found:
-            if text and plain_name(text) != sheet.headings[file_at]:  # a header can be repeated
-                strays[number] = text
+def _merge_rows(
+    catalogue: Catalogue,
+    tables: Sequence[JoinedTable],
+    columns: Sequence[str],
+    from_patterns: set[str],
+) -> None:
+    """Give each item the labels on which its rows agree, and list what does not fit."""
+    rows_of: dict[Entry, list[tuple[str, dict[str, Value]]]] = defaultdict(list)
+    for table in tables:
+        for entry, row in table.values.items():
+            rows_of[entry].append((table.name, row))
+        if not (table.values or table.strays):
+            catalogue.notes.append(f"No row of {table.name} names one of the {catalogue.noun}s.")
+    for item in catalogue.items:
+        rows = rows_of[item.entry]
+        for column in columns:
+            said = [(table, row[column]) for table, row in rows if column in row]
+            if said and column in from_patterns - {"laterality"} and column in item.labels:
+                said.append(("its name", item.labels.pop(column)))
+            if len({str(value).casefold() for _, value in said}) == 1:
+                item.labels[column] = said[0][1]
+            elif said:
+                detail = f"{column}: " + "; ".join(f"{value} in {table}" for table, value in said)
+                if column in ("patient", "split"):
+                    raise UserError(f"The tables disagree on {item.entry.name}, {detail}.")
+                catalogue.problems.append(("tables disagree", item.entry.name, detail))
+    for table in tables:
+        for number, text in table.strays:
+            catalogue.problems.append(("row without an image", text, f"{table.name}, row {number}"))
+        for entry, column in table.other_eye:
+            catalogue.problems.append(("other eye", entry.name, f"{column} in {table.name}"))
+
+
+def _list_files_without_a_row(
+    catalogue: Catalogue, tables: Sequence[JoinedTable], parts: Sequence[Part]
+) -> None:
+    """Where a recipe gives tables to only some parts, the others are not expected to have rows."""
+    with_row = {entry for table in tables for entry in table.values}
+    labelled = {item.part for item in catalogue.items if item.entry in with_row}
+    for item in catalogue.items:
+        if item.entry not in with_row and (item.part in labelled or parts[item.part].labels):
+            catalogue.problems.append(("image without a row", item.entry.name, ""))
+
+
+def _pattern_codes(catalogue: Catalogue, parts: Sequence[Part], columns: set[str]) -> Codes:
+    codes: Codes = Counter()
+    coded = columns & {"quality", "dr_grade"}.union(*(part.recode for part in parts))
+    readers = [(names.pattern_columns(part), Recoder(part.recode)) for part in parts]
+    for item in catalogue.items if coded else ():
+        column_of, recoder = readers[item.part]
+        for group, text in names.pattern_groups(item.entry, parts[item.part].pattern).items():
+            if (column := column_of.get(group, "")) in coded:
+                codes[column, code_of(text), recoder.read(column, text)] += 1
+    return codes
+
+
+def _describe_columns(
+    catalogue: Catalogue,
+    tables: Sequence[JoinedTable],
+    from_patterns: set[str],
+    further: Sequence[str],
+) -> list[str]:
+    """Which standard columns were found and where, which were not, and which others are kept."""
+    origins: dict[str, dict[str, None]] = {name: {} for name in STANDARD_COLUMNS}
+    for name, found_in in origins.items():
+        headings = (h for table in tables if table.values for h in table.columns.get(name, ()))
+        found_in |= dict.fromkeys(f"column {heading}" for heading in headings)
+        if name in from_patterns:
+            found_in["the pattern"] = None
+    notes = []
+    if found := [f"{name} ({' and '.join(own)})" for name, own in origins.items() if own]:
+        notes.append(f"Standard columns found: {', '.join(found)}.")
+    elsewhere = {name for item in catalogue.items for name in item.labels}
+    missing = [name for name, own in origins.items() if not own and name not in elsewhere]
+    if catalogue.noun != "photograph":
+        missing = []
+    if missing and tables:
+        example = "dr_grade" if "dr_grade" in missing else missing[0]
+        notes.append(
+            f"Standard columns not in the tables: {', '.join(missing)}. To read one under another "
+            f"heading, pass it as in --columns {example}=HEADING."
+        )
+    elif {"quality", "dr_grade"} <= set(missing):
+        notes.append(
+            "No quality or dr_grade: give them in a table (--labels), or read them from folders "
+            "or names (--pattern)."
+        )
+    if further:
+        notes.append(f"Further columns kept: {', '.join(further)}.")
+    if catalogue.left_out:
+        notes.append(
+            "Columns left out, as they may identify someone, mix text with numbers or have a "
+            f"reserved name: {', '.join(catalogue.left_out)}. To keep one, pass --columns "
+            "NAME=HEADING."
+        )
+    return notes
+
+
+def _describe_codes(codes: Codes, recoded: set[str]) -> list[str]:
+    """A sentence for each coded column, on what each of its codes was read as."""
+    readings: dict[str, dict[Value, Value | None]] = defaultdict(dict)
+    for (column, code, value), _ in codes.most_common():
+        readings[column].setdefault(code, value)
+    notes = []
+    for column, reading in sorted(readings.items()):
+        if column in ("laterality", "split") and column not in recoded:
             continue
-        if len(found) > 1:
-            raise UserError(
-                f"{where}: {text} could be {found[0].name} or {found[1].name}.\n"
-                "Put each file's folder in the table, or ingest the folders separately."
+        shown = sorted(list(reading)[:_MAX_CODES_SHOWN], key=str)
+        pairs = ", ".join(f"{code} as {_meaning(column, reading[code])}" for code in shown)
+        more = f" and {len(reading) - len(shown)} rarer codes" if len(reading) > len(shown) else ""
+        advice = "" if column in recoded else " If that is wrong, pass --recode."
+        if column == "dr_grade" and advice and set(reading) == {0, 1, 2, 3}:
+            advice = (
+                " None is 4: if the scale is not the international one, pass --recode, or keep it "
+                "apart with --columns my_grade=HEADING."
             )
-        if any(cells[width:]):
-            raise UserError(f"{where} has more cells than the header. Check its separators.")
-        row = _read_row(where, sheet.headings, cells, places)
-        earlier = values.setdefault(found[0], {})
-        first_rows.setdefault(found[0], number)
-        for column, value in row.items():
-            if str(earlier.setdefault(column, value)).casefold() != str(value).casefold():
-                raise UserError(
-                    f"{sheet.name}: rows {first_rows[found[0]]} and {number} both name "
-                    f"{found[0].name}, and differ in {column}.\nKeep one of them."
-                )
-    if not values and _bare(sheet.headings[file_at]) in _VAGUE:
-        strays = {}  # such as a sheet of patients, whose names must not be listed in the set
-    return Joined(sheet.name, values, strays, sheet.headings)
+        notes.append(f"Codes of {column} were read: {pairs}{more}.{advice}")
+    return notes
 
 
-def _read_row(
-    where: str, headings: Sequence[str], cells: Sequence[str], places: Mapping[str, int]
-) -> dict[str, Value]:
-    row = {}
-    for column, place in places.items():
-        try:
-            value = read_cell(column, cells[place])
-        except ValueError as expected:
-            raise UserError(
-                f"{where}: {headings[place]} is {cells[place]!r}, but {column} is {expected}.\n"
-                "Correct or empty the cell. If the column means something else, keep it under "
-                f"another name, as in --columns my_{column}={headings[place]}."
-            ) from None
-        if value is not None:
-            row[column] = value
-    return row
-
-
-def _file_column(sheet: Sheet, index: FileIndex, heading: str | None) -> int:
-    bare = [_bare(name) for name in sheet.headings]
-    if heading and _bare(heading) in bare:
-        return bare.index(_bare(heading))
-    places = [bare.index(name) for name in _HEADINGS["file"].split() if name in bare]
-    if len(places) == 1:
-        return places[0]
-
-    def rank(place: int) -> tuple[bool, int, int]:
-        counts = [len(found) for found in index.find_column(sheet.column(place)) if found]
-        # Row numbers under `id` can match numbered files by accident.
-        return bool(counts) and bare[place] not in _VAGUE, counts.count(1), len(counts)
-
-    return max(places, key=rank)
-
-
-def _label_columns(sheet: Sheet, file_at: int, chosen: Mapping[str, str]) -> dict[str, int]:
-    """Each column's name in the set, and its place in the sheet."""
-    places: dict[str, int] = {}
-    bare = [_bare(heading) for heading in sheet.headings]
-    for place, heading in enumerate(sheet.headings):
-        names = [name for name in chosen if _bare(chosen[name]) == bare[place] and name != "file"]
-        if not names and place != file_at and heading and not heading.startswith("unnamed"):
-            standard = (n for n in STANDARD_COLUMNS if bare[place] in _HEADINGS[n].split())
-            name = next(standard, heading)
-            # The column that the user chose, or that has the name itself, comes before a synonym.
-            taken = _bare(chosen.get(name, name))
-            name = heading if taken != bare[place] and taken in bare else name
-            names = [] if name in chosen and taken in bare else [name]
-        for name in names:
-            if places.setdefault(name, place) != place:
-                raise UserError(
-                    f"{sheet.name}: columns {places[name] + 1} and {place + 1} could both be "
-                    f"{name}.\nRename one, or choose as in --columns {name}={heading}."
-                )
-    return places
-
-
-def check_chosen(chosen: Mapping[str, str], joins: Sequence[Joined]) -> None:
-    """Refuse a heading that no table has: no column may go missing, or be replaced, unseen."""
-    present = {heading for join in joins for heading in join.headings if heading}
-    bare = set(map(_bare, present))
-    for name, heading in sorted(chosen.items()):
-        if _bare(heading) not in bare and (joins or name != "file"):
-            hint = suggest(plain_name(heading), present) if present else "Give one with --labels."
-            raise UserError(f"No label table has a column {heading}. {hint}")
+def _meaning(column: str, value: Value | None) -> str:
+    if value is None:
+        return "unknown"
+    if column == "dr_grade":
+        return ("no DR", "mild", "moderate", "severe", "proliferative")[int(value)]
+    return CODES[column][int(value)] if column in CODES else str(value)

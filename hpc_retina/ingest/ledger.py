@@ -13,8 +13,7 @@ from typing import Any
 
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.catalogue import Catalogue, Item, name_items
-from hpc_retina.ingest.label_values import Value
-from hpc_retina.ingest.labels import STANDARD_COLUMNS
+from hpc_retina.ingest.label_values import STANDARD_COLUMNS, Value
 from hpc_retina.ingest.sources import fold
 from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.patient_ids import patient_key

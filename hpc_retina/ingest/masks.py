@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import accumulate
 
 from hpc_retina.errors import UserError
-from hpc_retina.ingest.labels import FileIndex
-from hpc_retina.ingest.patients import name_fields
+from hpc_retina.ingest.file_index import FileIndex
+from hpc_retina.ingest.names import pattern_groups
 from hpc_retina.ingest.recipes import Part
 from hpc_retina.ingest.sources import Entry, fold, split_suffix
 
@@ -17,26 +17,27 @@ def pair_masks(
     entries: Sequence[Entry], part: Part, index: FileIndex
 ) -> dict[Entry, dict[str, Entry]]:
     """The photographs among `entries`, each with its masks."""
-    askers: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
+    seekers: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
     for entry in entries if part.masks else ():
-        fields = {"stem": entry.stem, **name_fields(entry, part.pattern)}
+        fields = {"stem": entry.stem, **pattern_groups(entry, part.pattern)}
         for name, template in part.masks.items():
             with suppress(KeyError):  # the pattern does not fit this name
-                folders, _, file = template.removesuffix(".*").format_map(fields).rpartition("/")
-                askers[name, fold(folders), fold(file)].append(entry)
-    offers = {}
-    for (name, folders, file), own in askers.items():
+                path = template.file.removesuffix(".*").format_map(fields)
+                folders, _, file = path.rpartition("/")
+                seekers[name, fold(folders), fold(file)].append(entry)
+    candidates = {}
+    for (name, folders, file), own in seekers.items():
         exact = tuple(re.split(r"[^/]*[*?[][^/]*", folders)[-1].split("/"))
         found = index.within(tuple(filter(None, exact)), split_suffix(file)[0])
-        found = [mask for mask in found if not folders or mask.matches(f"{folders}/*")]
+        found = [other for other in found if not folders or other.matches(f"{folders}/*")]
         selves = set(own) if set(own) <= set(found) else set()
-        offers[name, folders, file] = [mask for mask in found if mask not in selves]
-    drawn = {mask for found in offers.values() for mask in found}
+        candidates[name, folders, file] = [other for other in found if other not in selves]
+    drawn = {other for found in candidates.values() for other in found}
     masks: dict[Entry, dict[str, Entry]] = {entry: {} for entry in entries if entry not in drawn}
-    for key, found in offers.items():
+    for key, found in candidates.items():
         name, owners = key[0], dict[Entry, Entry]()
-        for entry, mask in _nearest(name, [e for e in askers[key] if e in masks], found):
-            if owners.setdefault(mask, entry) != entry and "{stem}" in part.masks[name]:
+        for entry, mask in _nearest(name, [e for e in seekers[key] if e in masks], found):
+            if owners.setdefault(mask, entry) != entry and "{stem}" in part.masks[name].file:
                 raise UserError(
                     f"The mask {mask.name} could belong to {owners[mask].name} or {entry.name}.\n"
                     "Put its folder in the recipe's pattern."
@@ -48,7 +49,7 @@ def pair_masks(
 def _nearest(
     name: str, photographs: Sequence[Entry], masks: Sequence[Entry]
 ) -> Iterator[tuple[Entry, Entry]]:
-    """Pairs that share more folders with one another than either does with another file."""
+    """Pair each photograph with the mask with which it shares the most folders."""
     if not masks:
         return
     above = {photograph: _above(photograph) for photograph in photographs}

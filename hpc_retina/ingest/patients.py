@@ -1,94 +1,105 @@
-"""Whether the patients that names and tables give agree with those in the files' headers."""
+"""Deciding each item's patient from tables and names, with one spelling for each person."""
 
-import hmac
 import re
-import secrets
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-import pandas as pd
+from hpc_retina.ingest.catalogue import Catalogue, EarlierSet, Item
+from hpc_retina.ingest.label_tables import JoinedTable
+from hpc_retina.ingest.sources import Entry, fold
+from hpc_retina.store.patient_ids import patient_key
 
-from hpc_retina.errors import UserError
-from hpc_retina.ingest.sources import Entry, split_suffix
-from hpc_retina.store.atomic import atomic_write
-
-EYES = {
-    **dict.fromkeys(("left", "l", "os", "le", "left eye"), "left"),
-    **dict.fromkeys(("right", "r", "od", "re", "right eye"), "right"),
-}
-# The tail allows for a second shot: 17_left_2, 17_left (1).
-_EYEPACS_NAME = r"^(?P<patient>.+)[_-](?P<eye>left|right)(?:[^a-z].*)?$"
-_PLACEHOLDER = re.compile(r"anon(ym(ous|i[sz]ed))?|unknown|none|n/?a|[\W_0]*", re.IGNORECASE)
-_KEY_BYTES = 32
+Key = Callable[[str], str]
+"""Gives the same text for all spellings of one patient."""
 
 
-def name_fields(entry: Entry, pattern: str | None) -> dict[str, str]:
-    """The groups that `pattern` finds in the stem or, if it has a slash, in the relative path."""
-    expression = re.compile(pattern or _EYEPACS_NAME, re.IGNORECASE)
-    text = split_suffix(entry.name)[0] if "/" in expression.pattern else entry.stem
-    if not (match := expression.search(text)):
-        return {}
-    fields = match.groupdict()
-    if 1 not in expression.groupindex.values() and fields.keys() <= {"eye"}:
-        fields["patient"] = match[1]
-    return {name: value for name, value in fields.items() if value}
+def assign_patients(
+    catalogue: Catalogue,
+    from_names: Mapping[Entry, str],
+    tables: Sequence[JoinedTable],
+    earlier: EarlierSet,
+) -> None:
+    """Complete the patients that tables gave with those `from_names`, which may be empty."""
+    key = fold if earlier.first_rules else patient_key
+    _fill_from_names(catalogue, from_names, key)
+    _join_files_of_one_row(catalogue.items, tables, key)
+    _unify_spellings(catalogue, key, earlier.patients)
 
 
-def default_key_path() -> Path:
-    return Path.home() / ".config" / "hpc-retina" / "patient.key"
+def _fill_from_names(catalogue: Catalogue, from_names: Mapping[Entry, str], key: Key) -> None:
+    """A file without a row takes the table's patient of its other eye, or else its name's."""
+    named = [item for item in catalogue.items if from_names[item.entry]]
+    in_tables: dict[str, set[str]] = defaultdict(set)
+    for item in catalogue.items:
+        if "patient" in item.labels:
+            item.patient_stated = True
+            in_tables[key(from_names[item.entry])].add(str(item.labels["patient"]))
+    aliases = {name: min(own) for name, own in in_tables.items() if len(set(map(key, own))) == 1}
+    if not (rest := [item for item in named if "patient" not in item.labels]):
+        return
+    for item in rest:
+        name = from_names[item.entry]
+        item.labels["patient"] = aliases.get(key(name), name)
+        item.patient_stated |= key(name) in aliases
+    people = len({key(str(item.labels["patient"])) for item in rest})
+    catalogue.notes.append(
+        f"Patients read from file names: {people:,} ({_examples(rest)}). If that is wrong, pass "
+        "--pattern."
+    )
 
 
-def make_key(path: Path) -> None:
-    """Create the secret, readable by its owner alone, unless it exists."""
-    if not path.exists():
-        with suppress(FileExistsError), atomic_write(path, exclusive=True) as scratch:
-            scratch.touch(0o600)
-            scratch.write_text(secrets.token_hex(_KEY_BYTES))
+def _examples(items: Sequence[Item], most: int = 3) -> str:
+    """How one name of each shape was read."""
+    shapes: dict[str, Item] = {}
+    for item in items:
+        shapes.setdefault(re.sub(r"\d+", "0", str(item.labels["patient"])), item)
+        if len(shapes) == most:
+            break
+    return "; ".join(
+        f"{item.entry.name} is of patient {item.labels['patient']}"
+        + (f", {item.labels['laterality']} eye" if "laterality" in item.labels else "")
+        for item in shapes.values()
+    )
 
 
-def read_key(path: Path) -> bytes:
-    key = path.read_bytes().strip()
-    if len(key) < _KEY_BYTES:
-        raise UserError(f"{path} is too short to be a patient key: it needs {_KEY_BYTES} bytes.")
-    return key
+def _join_files_of_one_row(items: Sequence[Item], tables: Sequence[JoinedTable], key: Key) -> None:
+    """The two eyes that one row names are of one patient, whatever their names suggest."""
+    by_entry = {item.entry: item for item in items}
+    renamed: dict[str, str] = {}
+
+    def current(patient: str) -> str:
+        while key(patient) in renamed:
+            patient = renamed[key(patient)]
+        return patient
+
+    for first_name, entries in (row for table in tables for row in table.same_row):
+        row = [by_entry[entry] for entry in entries if entry in by_entry]
+        known = sorted((item for item in row if "patient" in item.labels), key=_guessed)
+        patient = current(str(known[0].labels["patient"])) if known else first_name
+        for item in row:
+            other = current(str(item.labels.setdefault("patient", patient)))
+            if key(other) != key(patient):
+                renamed[key(other)] = patient
+    for item in items if renamed else ():
+        if "patient" in item.labels:
+            item.labels["patient"] = current(str(item.labels["patient"]))
 
 
-def pseudonym(header_patient: str, key: bytes) -> str:
-    """A keyed hash, since hospital numbers are few enough to try them all. Empty if it is none."""
-    if _PLACEHOLDER.fullmatch(header_patient):
-        return ""
-    return hmac.digest(key, header_patient.casefold().encode(), "sha256").hex()[:20]
+def _guessed(item: Item) -> bool:
+    return not item.patient_stated
 
 
-def divided_patients(
-    table: pd.DataFrame, people: Mapping[str, str], stated: Collection[str]
-) -> list[tuple[str, str, str]]:
-    """Names such as visit1_left, or a table that lacks rows, make several patients of one person.
-
-    `people` holds the headers' patients by id, and `stated` the files whose patient the user gave.
-    The user's word stands, with a problem to list. A guess that the headers contradict is refused,
-    unless they all name one person, as after some anonymisers.
-    """
-    groups: dict[str, list[Any]] = defaultdict(list)
-    for row in table[table["id"].isin(people)].itertuples():
-        groups[people[str(row.id)]].append(row)
-    problems = []
-    for first, *others in groups.values():
-        for row in (row for row in others if row.patient != first.patient):
-            if len(groups) > 1 and not (first.source in stated and row.source in stated):
-                raise UserError(
-                    f"The headers of {first.source} and {row.source} name one person, but they "
-                    f"would be patients {first.patient} and {row.patient}, who could be trained on "
-                    "and scored on.\nInto a new --out, give every file's patient in --labels or by "
-                    "a --pattern. To go by the headers, give none in --labels and, for names that "
-                    "end in the eye, pass --pattern '(?P<eye>left|right)'."
-                )
-            detail = (
-                f"{row.id} ({row.patient}, {row.split}) has the header's patient of "
-                f"{first.id} ({first.patient}, {first.split})"
-            )
-            problems.append(("patient differs", row.source, detail))
-    return problems
+def _unify_spellings(catalogue: Catalogue, key: Key, settled: Collection[str]) -> None:
+    """Spell each patient in one way, since the split is a hash of the spelling."""
+    spellings: dict[str, set[str]] = defaultdict(set)
+    known = [item for item in catalogue.items if "patient" in item.labels]
+    for item in known:
+        spellings[key(str(item.labels["patient"]))].add(str(item.labels["patient"]))
+    for item in known:
+        own = spellings[key(str(item.labels["patient"]))]
+        item.labels["patient"] = min(own, key=lambda spelling: (spelling not in settled, spelling))
+    if varied := [sorted(own) for own in spellings.values() if len(set(map(fold, own))) > 1]:
+        catalogue.notes.append(
+            f"Patients whose id is spelt in several ways, each counted as one person: "
+            f"{len(varied):,} (first: {' and '.join(varied[0])})."
+        )

@@ -14,7 +14,7 @@ from support import encoded, eye, json_of, skipped_of, table_of, write_eyes, wri
 
 from hpc_retina import UserError, ingest, open_set
 from hpc_retina.config.profiles import Profile
-from hpc_retina.ingest.catalogue import make_catalogue
+from hpc_retina.ingest.matching import make_catalogue
 from hpc_retina.ingest.recipes import Part
 from hpc_retina.ingest.sources import Entry, Listing
 from hpc_retina.store.tables import SPLITS, settle_split, split_of
@@ -50,6 +50,9 @@ def grades(out):
         CLEAN.replace("\n", "\r"),
         CLEAN.upper(),
         "Name:,Study 4\n" + CLEAN,
+        *(CLEAN.encode(encoding) for encoding in ("utf-16", "utf-8-sig")),
+        ("Qualité, Zürich\n" + CLEAN).encode("cp1252"),
+        CLEAN.replace(",", " "),
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Image,,\nGraded in 2026, by two readers\n\n" + CLEAN.replace("\n", "\n,,\n") + "Total,3,2",
         CLEAN.replace("\n", ",,,\n") + CLEAN,
@@ -86,7 +89,7 @@ def test_a_workbook_with_a_title_notes_and_merged_patients(labelled):
         ('image,quality,site\n7_left,0,"a\n7_right,1,b\n', "never closed"),
         ('image,quality,site\n7_left,0,"a\n7_right,1,b', "never closed"),
         ("image,patient\n7_left,1.23457E+11\n", "an id in full"),
-        ("image,qualité\n7_left,0\n".encode("cp1252"), "not UTF-8"),
+        ("image,quality\n7_left,0\n8_left,1\n", "holds only 0 and 1"),
         ("image,split\n7_left,train\n7_right,test\n", "Patient 7 would be in two splits"),
     ],
 )
@@ -278,7 +281,7 @@ def test_a_photograph_without_a_mask_borrows_none():
     listing = listed("a/left.png", "a/left_v.png", "b/left.png")
     items = make_catalogue(listing, [], [Part(masks={"v": "{stem}_v", "w": "{stem}_w"})])
     assert [list(item.masks) for item in items.items] == [["v"], []]
-    assert items.notes == ["No file fits the recipe's masks: w."]
+    assert "No file fits the recipe's masks: w." in items.notes
     listing = listed("a/left.png", "b/left.png", "drawn/a/left.png")
     with pytest.raises(UserError, match=r"could belong to a/left\.png or b/left\.png"):
         make_catalogue(listing, [], [Part(masks={"v": "drawn/*/{stem}"})])

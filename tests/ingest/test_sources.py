@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import encoded, eye, images_of, skipped_of, table_of, write_eyes, write_files
 
-from hpc_retina import UserError, ingest
+from hpc_retina import UserError, export, ingest
 from hpc_retina.ingest import sources
 
 FILES = {f"train/{n}_left.png": encoded(eye(n)) for n in range(5)}
@@ -178,3 +178,41 @@ def test_a_folder_that_may_not_be_entered_is_listed_as_skipped(tmp_path, monkeyp
     out = ingest(folder, labels=folder, size=32, out=tmp_path / "set")
     assert table_of(out)["dr_grade"].to_dict() == {"a": 2}
     assert list(skipped_of(out)) == ["locked", "x/@eaDir/a.png/T.png"]
+
+
+def with_header_field(content, offset, value):
+    """A zip with one 16-bit field changed in each entry of its directory."""
+    first, *entries = content.split(b"PK\1\2")
+    changed = (e[: offset - 4] + value.to_bytes(2, "little") + e[offset - 2 :] for e in entries)
+    return b"PK\1\2".join([first, *changed])
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "cause"),
+    [
+        ({"e.z01": b"PK\7\10", "e.zip": packed("zip")}, "e.zip", "spanned zip"),
+        ({"e.z01": b"PK\7\10", "e.zip": packed("zip")}, "e.z01", "spanned zip"),
+        ({"e.z01": b"PK\7\10", "e.zip": packed("zip")}, ".", "spanned zip"),
+        ({"e.zip": packed("zip").replace(b"PK\5\6\0\0", b"PK\5\6\1\0")}, "e.zip", "spanned zip"),
+        ({"e.zip": with_header_field(packed("zip"), 10, 9)}, "e.zip", "Deflate64"),
+        ({"e.zip": with_header_field(packed("zip"), 8, 1)}, "e.zip", "password"),
+    ],
+    ids=range(6),
+)
+def test_a_zip_that_cannot_be_read_is_not_called_damaged(files, given, cause, tmp_path):
+    with pytest.raises(UserError, match=cause) as refusal:
+        ingest(write_files(tmp_path / "in", files) / given, out=tmp_path / "set")
+    assert "damaged" not in str(refusal.value)
+
+
+def test_our_own_outputs_under_a_source_are_not_photographs(from_folder, tmp_path):
+    folder = write_eyes(tmp_path / "in", "a.png", "study/b.png", "run/samples/c.png")
+    write_files(
+        folder, {"study/metrics.json": '{"auc": 1}', "run/job/recipe.json": '{"format": 2,'}
+    )
+    for name in ("exported", "exported.zip"):
+        export(from_folder, out=folder / name)
+    listing = sources.list_sources([folder])
+    assert [entry.name for entry in listing.images] == ["a.png", "study/b.png"]
+    assert [name for name, _ in listing.skipped] == ["exported", "exported", "run"]
+    assert len(sources.list_sources([folder / "exported.zip"]).images) == len(FILES)

@@ -16,6 +16,8 @@ from hpc_retina.config.masks import MaskKind
 from hpc_retina.store.resampling import resample_mask
 
 Floats = NDArray[np.float64]
+Box = tuple[float, float, float, float]
+"""Left, top, right, bottom."""
 
 SEARCH_SIZE = 256
 """The field is looked for on a thumbnail of this long side. Lengths below are in its pixels."""
@@ -25,6 +27,8 @@ _ANGLES = (np.arange(_RAYS) + 0.5) * 2 * np.pi / _RAYS
 _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
 _TOLERANCE = 1.0
 _MIN_CONTRAST = 0.2
+_SURELY_LIT = 12
+"""A grey level that is not black, however bright the rest of the picture is."""
 _RIM = 0.4
 """Trimmed from every edge found: pixels on the edge itself are half border."""
 
@@ -35,10 +39,11 @@ class Field:
 
     frame: tuple[int, int]
     """Width and height of the image in which the field was found."""
-    box: tuple[float, float, float, float]
-    """Left, top, right, bottom."""
+    box: Box
     circle: tuple[float, float, float] | None
     """Centre x, centre y and radius; None where no circle was found and the box is the field."""
+    text: tuple[Box, ...] = ()
+    """Areas of burnt-in text, which are not part of the field."""
 
     @property
     def is_fallback(self) -> bool:
@@ -46,12 +51,17 @@ class Field:
 
     def contains(self, xs: Floats, ys: Floats) -> NDArray[np.bool_]:
         """Which points of a grid lie in the field: (len(ys), len(xs))."""
-        left, top, right, bottom = self.box
-        inside = ((xs > left) & (xs < right)) & ((ys > top) & (ys < bottom))[:, None]
+        inside = _in_box(self.box, xs, ys)
+        for box in self.text:
+            inside &= ~_in_box(box, xs, ys)
         if self.circle is not None:
             x, y, radius = self.circle
             inside &= (xs - x) ** 2 <= radius**2 - (ys[:, None] - y) ** 2
         return inside
+
+    def pixels(self) -> NDArray[np.bool_]:
+        """Which pixels of the frame lie in the field: (height, width)."""
+        return self.contains(*(np.arange(0.5, side, dtype=np.float64) for side in self.frame))
 
     def span(self, width: int) -> float:
         """The box's longer side, in the pixels of a copy of the frame that is `width` wide."""
@@ -59,17 +69,31 @@ class Field:
         return max(right - left, bottom - top) * width / self.frame[0]
 
 
-def find_field(image: Image.Image) -> Field:
-    """Locate the retina in an RGB photograph; without a circle, fall back to what is lit."""
+def _in_box(box: Box, xs: Floats, ys: Floats) -> NDArray[np.bool_]:
+    left, top, right, bottom = box
+    return ((xs > left) & (xs < right)) & ((ys > top) & (ys < bottom))[:, None]
+
+
+def grey_thumbnail(image: Image.Image) -> Floats:
+    """An RGB picture in grey levels, with a long side of at most `SEARCH_SIZE`."""
     scale = min(1.0, SEARCH_SIZE / max(image.size))
     width, height = (max(1, round(side * scale)) for side in image.size)
     # Equal channel weights: a dark retina is mostly red, which luma would discount.
     grey = image.convert("L", (1 / 3, 1 / 3, 1 / 3, 0))
-    thumbnail = np.asarray(grey.resize((width, height), Image.Resampling.BOX), dtype=np.float64)
-    field = _circular_field(thumbnail)
-    if field is not None and _stands_out(field, thumbnail):
+    return np.asarray(grey.resize((width, height), Image.Resampling.BOX), dtype=np.float64)
+
+
+def find_field(image: Image.Image) -> Field:
+    """Locate the retina in an RGB photograph; without a circle, fall back to what is lit."""
+    return find_field_in(grey_thumbnail(image))
+
+
+def find_field_in(grey: Floats) -> Field:
+    """`find_field` for a photograph's `grey_thumbnail`."""
+    field = _circular_field(grey)
+    if field is not None and _is_whole_retina(field, grey):
         return field
-    return Field((width, height), _lit_box(thumbnail), None)
+    return Field((grey.shape[1], grey.shape[0]), _lit_box(grey), None)
 
 
 def crop_photograph(
@@ -79,11 +103,11 @@ def crop_photograph(
 
     `image` is the RGB photograph in which the field was found, at any resolution.
     """
-    x, y, width, height = _placement(field, size)
+    x, y, width, height = placement(field, size)
     box = _box_in(field, image.size)
     square = Image.new("RGB", (size, size))
     square.paste(image.resize((width, height), Image.Resampling.LANCZOS, box, 3.0), (x, y))
-    fov = _square_mask(field, size)
+    fov = field_mask(field, size)
     return np.asarray(square) * fov.repeat(3).reshape(size, size, 3), fov
 
 
@@ -91,14 +115,14 @@ def crop_annotation(
     mask: NDArray[np.bool_], field: Field, size: int, kind: MaskKind = "other"
 ) -> NDArray[np.bool_]:
     """A mask of the whole frame, cropped and resized as its photograph was."""
-    x, y, width, height = _placement(field, size)
+    x, y, width, height = placement(field, size)
     box = _box_in(field, (mask.shape[1], mask.shape[0]))
     square = np.zeros((size, size), dtype=bool)
     square[y : y + height, x : x + width] = resample_mask(mask, box, (width, height), kind)
-    return square & _square_mask(field, size)
+    return square & field_mask(field, size)
 
 
-def _placement(field: Field, size: int) -> tuple[int, int, int, int]:
+def placement(field: Field, size: int) -> tuple[int, int, int, int]:
     """Left, top, width and height of the field's box, centred in the square."""
     left, top, right, bottom = field.box
     scale = size / max(right - left, bottom - top)
@@ -106,14 +130,15 @@ def _placement(field: Field, size: int) -> tuple[int, int, int, int]:
     return (size - width) // 2, (size - height) // 2, width, height
 
 
-def _box_in(field: Field, frame: tuple[int, int]) -> tuple[float, float, float, float]:
+def _box_in(field: Field, frame: tuple[int, int]) -> Box:
     """The field's box in a copy of its frame that has this width and height."""
     left, top, right, bottom = np.divide(field.box, field.frame * 2) * (frame * 2)
     return left, top, right, bottom
 
 
-def _square_mask(field: Field, size: int) -> NDArray[np.bool_]:
-    x, y, width, height = _placement(field, size)
+def field_mask(field: Field, size: int) -> NDArray[np.bool_]:
+    """The field of view of the cropped square: (size, size)."""
+    x, y, width, height = placement(field, size)
     left, top, right, bottom = field.box
     mask = np.zeros((size, size), dtype=bool)
     mask[y : y + height, x : x + width] = field.contains(
@@ -123,16 +148,35 @@ def _square_mask(field: Field, size: int) -> NDArray[np.bool_]:
     return mask
 
 
-def _stands_out(field: Field, grey: Floats) -> bool:
-    """Whether the field differs from the rest: vessels and lesions line up in circles too."""
-    ys, xs = (np.arange(0.5, side, dtype=np.float64) for side in grey.shape)
-    inside = field.contains(xs, ys)
+def _is_whole_retina(field: Field, grey: Floats) -> bool:
+    """Whether the retina ends at this circle. Vessels and lesions line up in circles too."""
+    inside = field.pixels()
     if inside.all():
         return False
-    darker, typical, brighter = np.log(_quantiles(grey[~inside], 0.4, 0.5, 0.6) + 3)
-    contrast = np.log(_quantiles(grey[inside], 0.5)[0] + 3) - typical
+    border, *middle = _quantiles(grey[~inside], 0.1, 0.4, 0.5, 0.6)
+    darker, typical, brighter = np.log(np.add(middle, 3))
+    retina = _quantiles(grey[inside], 0.5)[0]
+    contrast = np.log(retina + 3) - typical
     plain_border = brighter - darker < 0.01
-    return bool(contrast > 0.55 or (plain_border and abs(contrast) > _MIN_CONTRAST))
+    if not (contrast > 0.55 or (plain_border and abs(contrast) > _MIN_CONTRAST)):
+        return False
+    lit = grey > border + max(6, 0.15 * (retina - border))
+    much_is_outside = np.count_nonzero(lit & ~inside) > 0.15 * np.count_nonzero(inside)
+    return not (much_is_outside and _share_of_rim_crossed(field, grey, lit) > 0.3)
+
+
+def _share_of_rim_crossed(field: Field, grey: Floats, lit: NDArray[np.bool_]) -> float:
+    """The share of the circle at which the picture is lit, and about as bright, on both sides."""
+    assert field.circle
+    x, y, radius = field.circle
+
+    def ring(picture: Floats, offset: float) -> Floats:
+        columns, rows = ((x, y) + _DIRECTIONS * (radius + offset) - 0.5).T
+        return ndimage.map_coordinates(picture, [rows, columns], order=0, cval=np.nan)
+
+    inner, outer = (np.median([ring(grey, side * n) for n in range(2, 8)], 0) for side in (-1, 1))
+    crossed = (outer > 0.5 * inner) & (outer < 2 * inner) & (ring(lit.astype(float), 5) > 0)
+    return np.count_nonzero(crossed) / max(1, np.count_nonzero(np.isfinite(outer)))
 
 
 def _quantiles(levels: Floats, *shares: float) -> NDArray[np.intp]:
@@ -299,10 +343,11 @@ def _margins(profile: Floats, centre: float, radius: float) -> tuple[float, floa
     return margins[0], margins[1]
 
 
-def _lit_box(grey: Floats) -> tuple[float, float, float, float]:
+def _lit_box(grey: Floats) -> Box:
     """The bounding box of the largest lit region, or the whole frame if that is a small part."""
     height, width = grey.shape
-    regions, count = ndimage.label(grey > grey.min() + (grey.mean() - grey.min()) / 4)
+    level = grey.min() + (grey.mean() - grey.min()) / 4
+    regions, count = ndimage.label(grey > min(level, _SURELY_LIT))
     if count:
         largest = int(np.argmax(np.bincount(regions.ravel())[1:]))
         rows, columns = ndimage.find_objects(regions)[largest]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,25 +11,31 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.cluster.jobs import Recipe
+from hpc_retina.config.masks import MaskKind, kind_by_name
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.audit import audit
 from hpc_retina.ingest.catalogue import Catalogue, Item
 from hpc_retina.ingest.config import IngestSettings
-from hpc_retina.ingest.fundus.crop import (
-    SEARCH_SIZE,
-    Field,
-    crop_annotation,
-    crop_photograph,
-    find_field,
-)
-from hpc_retina.ingest.fundus.decoding import decode_mask, decode_photograph
+from hpc_retina.ingest.fundus.crop import Field, crop_annotation, crop_photograph, field_mask
+from hpc_retina.ingest.fundus.decoding import decode_mask
+from hpc_retina.ingest.fundus.reading import read_photograph
 from hpc_retina.ingest.job import SHARD_BYTES, SHARD_FILES, Ingestion
-from hpc_retina.ingest.sources import Entry
+from hpc_retina.ingest.recipes import Mask
+from hpc_retina.ingest.sources import Entry, Reader
 from hpc_retina.metrics.fingerprints import fingerprint
 from hpc_retina.store.sets import finish_set
 from hpc_retina.store.shards import ShardWriter, write_shard
 from hpc_retina.store.tables import UNKNOWN
+
+_MAX_MASK_SHARE = 0.6
+"""Of the field. A mask that fills more is probably drawn on white."""
+_LESION_SIZE = 1024
+"""The size at which microaneurysms keep their shape."""
+
+
+class _MaskFillsField(Unusable):
+    """A mask whose background seems to have been read as its inside."""
 
 
 def _shard_size(options: IngestSettings) -> int:
@@ -36,6 +43,8 @@ def _shard_size(options: IngestSettings) -> int:
 
 
 class PhotographIngestion(Ingestion):
+    """The array job that writes a set of photographs, one shard at a time."""
+
     noun = "photograph"
 
     @staticmethod
@@ -55,8 +64,46 @@ class PhotographIngestion(Ingestion):
                 )
         return names
 
+    @cached_property
+    def _mask_kinds(self) -> dict[str, MaskKind]:
+        stated = {n: mask.kind for part in self.recipe_parts for n, mask in part.masks.items()}
+        return {name: stated[name] or kind_by_name(name) for name in self._mask_names}
+
+    @cached_property
+    def _parts_with_masks(self) -> set[int]:
+        return {item.part for item in self.items if item.masks}
+
+    @property
+    def _first_rules(self) -> bool:
+        """Whether the set's masks are read as at first, when small lesions could vanish."""
+        return self.layout.ledger.rules == 1
+
     def settings(self) -> dict[str, Any]:
-        return {"size": self.options.size, "shard_size": _shard_size(self.options)}
+        settings: dict[str, Any] = {"size": self.options.size}
+        settings["shard_size"] = _shard_size(self.options)
+        readings = [
+            {
+                name: mask.model_dump(mode="json", exclude={"file"}, exclude_defaults=True)
+                for name, mask in part.masks.items()
+                if mask != Mask(file=mask.file)
+            }
+            for part in self.recipe_parts
+        ]
+        return settings | {"masks": [own for own in readings if own] or None}
+
+    def check_first_masks(self) -> None:
+        """Refuse a recipe that misreads its masks before the job is queued."""
+        firsts = {(i.part, name): i for i in reversed(self.items) for name in i.masks}
+        if self.layout.kept_shards:
+            return
+        with closing(Reader()) as reader:
+            for (_, name), item in firsts.items():
+                with suppress(Unusable):
+                    _, field = read_photograph(reader.read(item.entry), 16)
+                    try:
+                        self._annotation(item, name, reader.read(item.masks[name]), field)
+                    except _MaskFillsField as reason:
+                        raise UserError(f"{item.masks[name].name}: {reason}.") from None
 
     def plan(self) -> list[str]:
         masks = f", with masks of {', '.join(self._mask_names)}" if self._mask_names else ""
@@ -80,38 +127,66 @@ class PhotographIngestion(Ingestion):
     def _store(
         self, shard: ShardWriter, index: int, item: Item, read: Callable[[Entry], bytes]
     ) -> None:
-        size, data = self.options.size, read(item.entry)
-        photograph = decode_photograph(data, max(size, SEARCH_SIZE))
-        field = find_field(photograph.image)
-        if photograph.reduced and (span := field.span(photograph.image.width)) < size:
-            photograph = decode_photograph(
-                data, math.ceil(min(photograph.image.size) * size / span)
-            )
+        size = self.options.size
+        photograph, field = read_photograph(read(item.entry), size)
         image, fov = crop_photograph(photograph.image, field, size)
         annotations = {}
-        for name, entry in item.masks.items():
-            try:
-                annotations[name] = _annotation(read(entry), field, size)
-            except Unusable as reason:
-                shard.skip(entry.name, str(reason))
-        standard = {"quality": UNKNOWN, "dr_grade": UNKNOWN, "laterality": photograph.laterality}
+        for name, mask in self.recipe_parts[item.part].masks.items():
+            if name in item.masks:
+                try:
+                    annotations[name] = self._annotation(item, name, read(item.masks[name]), field)
+                except Unusable as reason:
+                    shard.skip(item.masks[name].name, str(reason))
+            elif mask.missing == "empty" and item.part in self._parts_with_masks:
+                annotations[name] = np.zeros_like(fov)
+        eye = photograph.laterality or item.fallback.eye
+        standard = {"quality": UNKNOWN, "dr_grade": UNKNOWN, "laterality": eye}
         row = self._row(index, item, photograph.header_patient, standard)
         row |= {"circle_found": not field.is_fallback, "fingerprint": fingerprint(image, fov)}
         shard.add(image, fov, row, annotations)
         if person := self._person(photograph.header_patient):
             shard.header_patients[item.id] = person
 
+    def _annotation(self, item: Item, name: str, data: bytes, field: Field) -> np.ndarray:
+        """An item's mask of this name, cropped as its photograph was."""
+        values, kind = self.recipe_parts[item.part].masks[name].values, self._mask_kinds[name]
+        mask = decode_mask(data, values)
+        width, height = field.frame
+        if not math.isclose(mask.shape[1] / mask.shape[0], width / height, rel_tol=0.015):
+            raise Unusable("the mask does not have the shape of its photograph")
+        if self._first_rules:
+            return crop_annotation(mask, field, self.options.size)
+        cropped = crop_annotation(mask, field, self.options.size, kind)
+        share = np.count_nonzero(cropped) / max(1, field_mask(field, len(cropped)).sum())
+        if share > _MAX_MASK_SHARE and not values and kind != "field":
+            raise _MaskFillsField(
+                f"as the mask {name}, it fills {share:.0%} of the field of view. In the recipe, "
+                f'say which values are inside: {name} = {{ file = "...", values = [0, 128] }}'
+            )
+        return cropped
+
     def _conclude(self, table: pd.DataFrame, catalogue: Catalogue) -> list[str]:
-        return audit(self.out, table, catalogue)
+        return self._mask_notes(table) + audit(self.out, table, catalogue)
+
+    def _mask_notes(self, table: pd.DataFrame) -> list[str]:
+        kinds = self._mask_kinds
+        counts = (f"{table[f'has_{name}'].sum():,} {name} ({kind})" for name, kind in kinds.items())
+        notes = [f"Masks, with their kinds: {', '.join(counts)}."] if kinds else []
+        if "other" in kinds.values():
+            notes.append(
+                'To have a mask scored as a lesion, give it kind = "lesion" in the recipe.'
+            )
+        if "lesion" in kinds.values() and self.options.size < _LESION_SIZE:
+            notes.append(f"Small lesions are single pixels below --size {_LESION_SIZE}.")
+        return notes
 
     def _finish_set(self, recipe: Recipe, notes: Sequence[str]) -> None:
-        skipped = self.catalogue.skipped
-        finish_set(self.out, self.parts(), recipe, notes=notes, skipped=skipped)
-
-
-def _annotation(data: bytes, field: Field, size: int) -> np.ndarray:
-    mask = decode_mask(data)
-    width, height = field.frame
-    if not math.isclose(mask.shape[1] / mask.shape[0], width / height, rel_tol=0.015):
-        raise Unusable("the mask does not have the shape of its photograph")
-    return crop_annotation(mask, field, size)
+        finish_set(
+            self.out,
+            self.parts(),
+            recipe,
+            cohort=self.layout.ledger.cohort,
+            mask_kinds=self._mask_kinds,
+            notes=notes,
+            skipped=self.catalogue.skipped,
+        )

@@ -8,7 +8,7 @@ import numpy as np
 import pydicom
 
 from hpc_retina.ingest.archives import Unusable
-from hpc_retina.ingest.fundus.decoding import blaming_the_file
+from hpc_retina.ingest.fundus.decoding import decoding_errors
 from hpc_retina.ingest.oct.frames import (
     Frame,
     Reading,
@@ -40,7 +40,7 @@ def read_dicom(data: bytes) -> Iterator[Reading]:
     shape = int(header.get("NumberOfFrames") or 1), header.Rows, header.Columns
     check_shape(*shape)
     syntax = header.file_meta.TransferSyntaxUID.name
-    with blaming_the_file(f"its DICOM pixels ({syntax}) are cut short, damaged or have no decoder"):
+    with decoding_errors(f"its DICOM pixels ({syntax}) are cut short, damaged or have no decoder"):
         pixels, white = header.pixel_array.reshape(shape), 2**header.BitsStored - 1
     if header.PhotometricInterpretation == "MONOCHROME1":
         pixels = white - pixels

@@ -11,7 +11,7 @@ import numpy as np
 
 from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.catalogue import Item
-from hpc_retina.ingest.fundus.decoding import blaming_the_file
+from hpc_retina.ingest.fundus.decoding import decoding_errors
 from hpc_retina.ingest.oct import matlab, pictures
 from hpc_retina.ingest.oct.config import LAYERS, SECOND_LAYERS, Scans
 from hpc_retina.ingest.oct.frames import Reading, check_shape, full_range, with_spacing, within
@@ -44,7 +44,7 @@ def mostly_scans(entries: Sequence[Entry]) -> bool:
 
 def _is_scan(data: bytes | Unusable) -> bool:
     if isinstance(data, bytes):
-        with suppress(Unusable), blaming_the_file():
+        with suppress(Unusable), decoding_errors():
             if data[128:132] != b"DICM":
                 return pictures.is_stack(data)
             from hpc_retina.ingest.oct.dicom import is_oct
@@ -60,7 +60,7 @@ def read_item(item: Item, recipe: Scans | None, read: Read, skip: Skip) -> list[
         readings = [Reading(_folder(item, said, read, skip))]
     else:
         data = read(item.entry)
-        with blaming_the_file(_DAMAGED):
+        with decoding_errors(_DAMAGED):
             readings = list(_read_file(item.entry.suffix, data, recipe))
         if item.masks:
             drawn = _drawn(readings[0].volume, [item], said, read, skip)
@@ -122,7 +122,7 @@ def _folder(item: Item, recipe: Scans, read: Read, skip: Skip) -> Volume:
         name = page.entry.name.rpartition("/")[2]
         try:
             data = read(page.entry)
-            with blaming_the_file(_DAMAGED):
+            with decoding_errors(_DAMAGED):
                 found = [pictures.grey(one) for one in pictures.pages(data)]
         except Unusable as reason:
             raise Unusable(f"its B-scan {name} is unusable: {reason}") from None
@@ -185,7 +185,7 @@ def _drawn(volume: Volume, owners: Sequence[Item], recipe: Scans, read: Read, sk
         for grader, entry in owner.masks.items():
             try:
                 data = read(entry)
-                with blaming_the_file(_DAMAGED):
+                with decoding_errors(_DAMAGED):
                     lines = _mask_lines(entry, data, shape, recipe)
             except Unusable as reason:
                 skip(entry.name, str(reason))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from hpc_retina.ingest.archives import Unusable
-from hpc_retina.ingest.fundus.decoding import blaming_the_file
+from hpc_retina.ingest.fundus.decoding import decoding_errors
 from hpc_retina.ingest.oct import pictures
 from hpc_retina.ingest.oct.formats import (
     DICOM_SUFFIXES,
@@ -116,7 +116,7 @@ def mostly_scans(entries: Sequence[Entry]) -> bool:
 
 def _is_scan(data: bytes | Unusable) -> bool:
     if isinstance(data, bytes):
-        with suppress(Unusable), blaming_the_file():
+        with suppress(Unusable), decoding_errors():
             if data[128:132] != b"DICM":
                 return pictures.is_stack(data)
             from hpc_retina.ingest.oct.dicom import is_oct

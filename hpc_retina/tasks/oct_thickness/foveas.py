@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.label_values import read_cell
-from hpc_retina.ingest.labels import name_key
+from hpc_retina.ingest.file_index import name_key
 from hpc_retina.ingest.sheets import check_table_size, read_sheets
 from hpc_retina.ingest.sources import split_suffix
 from hpc_retina.tasks.oct_thickness.etdrs import Place

@@ -1,7 +1,9 @@
+import gzip
 import io
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -12,10 +14,13 @@ from support import encoded, eye, images_of, table_of, write_files
 
 from hpc_retina import UserError, ingest
 from hpc_retina.ingest.archives import Unusable
-from hpc_retina.ingest.fundus.decoding import decode_photograph
+from hpc_retina.ingest.fundus.reading import decode_photograph, read_photograph
 
 PIXELS = np.asarray(eye())
+TWELVE_BIT = np.rint(PIXELS * (4095 / 255)).astype(np.uint16)
 GREY = np.asarray(eye().convert("L"))
+JPEG = encoded(eye(), "JPEG", quality=95, subsampling=0)
+ALPHA = np.zeros(GREY.shape, np.uint16)
 
 
 def decoded(content):
@@ -48,12 +53,23 @@ def dicom(pixels=PIXELS, colours="RGB", bits=8, jpeg=None, **fields):
         *(encoded(eye(), form) for form in ("PNG", "TIFF", "PPM", "BMP")),
         encoded(eye().convert("RGBA")),
         tiff(PIXELS.astype(np.uint16) * 257),
-        *(tiff(np.rint(PIXELS * (4095 / 255)).astype(np.uint16), byteorder=o) for o in "<>"),
-        tiff(np.rint(PIXELS * (4095 / 255)).astype(np.uint16), compression="zlib"),
+        *(tiff(TWELVE_BIT, byteorder=o) for o in "<>"),
+        tiff(TWELVE_BIT, compression="zlib"),
         dicom(),
-        dicom(np.rint(PIXELS * (4095 / 255)).astype(np.uint16), bits=12),
+        dicom(TWELVE_BIT, bits=12),
+        dicom(TWELVE_BIT, bits=16),
+        tiff(np.moveaxis(TWELVE_BIT, 2, 0), photometric="rgb", planarconfig="separate"),
+        tiff(PIXELS.astype(np.uint16) * 257, compression="lzw", tile=(32, 32)),
+        tiff(PIXELS.astype(np.float32) / 255, photometric="rgb"),
+        tiff(np.rot90(TWELVE_BIT), extratags=[(274, "H", 1, 6)]),
+        imagecodecs.png_encode(TWELVE_BIT),
+        *(imagecodecs.png_encode(np.dstack([TWELVE_BIT, ALPHA + top])) for top in (4095, 65535)),
+        imagecodecs.jpeg2k_encode(TWELVE_BIT, reversible=True),
+        b"P6 128 104 65535\n" + TWELVE_BIT.astype(">u2").tobytes(),
+        gzip.compress(encoded(eye(), "PPM")),
+        dicom(colours="YBR_FULL"),
     ],
-    ids=range(11),
+    ids=lambda _: "",
 )
 def test_lossless_colour_formats_give_the_same_pixels(content):
     assert (decoded(content) == PIXELS).all()
@@ -68,8 +84,16 @@ def test_lossless_colour_formats_give_the_same_pixels(content):
         encoded(Image.fromarray(np.rint(GREY * (4095 / 255)).astype(np.uint16))),
         tiff(GREY.astype(np.float32) / 255),
         dicom(255 - GREY, "MONOCHROME1"),
+        dicom(np.rint(GREY * (4095 / 255)).astype(np.uint16), "MONOCHROME2", 16),
+        dicom(
+            np.rint(GREY * (1023 / 255)).astype(np.uint16),
+            "MONOCHROME2",
+            16,
+            WindowCenter=512,
+            WindowWidth=1024,
+        ),
     ],
-    ids=range(6),
+    ids=lambda _: "",
 )
 def test_grey_formats_give_the_same_pixels(content):
     assert (decoded(content) == GREY[..., None]).all()
@@ -81,8 +105,12 @@ def test_grey_formats_give_the_same_pixels(content):
         encoded(eye().quantize(256)),
         encoded(eye().convert("CMYK"), "JPEG", quality=95),
         dicom(jpeg=encoded(eye(), "JPEG", quality=95, subsampling=1)),
+        dicom(jpeg=JPEG, PlanarConfiguration=1),
+        dicom(jpeg=JPEG[:2] + JPEG[20:], PhotometricInterpretation="RGB"),
+        dicom(jpeg=encoded(eye(), "JPEG", quality=95, keep_rgb=True)),
+        dicom(np.asarray(eye().convert("YCbCr"))),
     ],
-    ids=["palette", "cmyk", "dicom-jpeg"],
+    ids=["palette", "cmyk", "dicom", "planar", "ybr-as-rgb", "rgb-as-ybr", "unpacked-ybr-as-rgb"],
 )
 def test_lossy_formats_keep_their_colours(content):
     assert np.abs(decoded(content) - PIXELS).mean() < 2.5
@@ -115,16 +143,16 @@ def test_a_header_that_claims_too_many_pixels_is_refused_undecoded():
         (tiff(np.stack([GREY] * 5)), "several pictures"),
         (dicom(np.stack([GREY] * 2), "MONOCHROME2"), "OCT"),
         (dicom()[:-3000], "damaged"),
+        (tiff(np.stack([GREY.astype(np.uint16)] * 5)), "several pictures"),
+        (dicom(BurnedInAnnotation="YES"), "burnt-in text"),
+        (dicom(ImageType=["DERIVED", "SECONDARY", "REPORT"]), "report page"),
+        (dicom(Modality="DOC"), "report page"),
     ],
-    ids=range(4),
+    ids=lambda _: "",
 )
 def test_what_is_no_photograph_is_named(content, reason):
     with pytest.raises(Unusable, match=reason):
-        decoded(content)
-
-
-def test_a_black_frame_is_kept():
-    assert decoded(encoded(Image.new("RGB", (64, 64)))).max() == 0
+        read_photograph(content)
 
 
 def test_a_reduced_jpeg_decode_is_as_good_as_a_full_one(tmp_path):

@@ -25,7 +25,7 @@ def test_eyeq_photographs_all_get_their_labels(real_data, tmp_path):
 def test_drive_masks_lie_on_the_vessels(real_data, tmp_path):
     drive = ImageSet(ingest(real_data / "drive", dataset="drive", out=tmp_path))
     assert (drive.table["split"] == "test").sum() == 20
-    assert drive.table["has_vessels"].sum() == 40
+    assert drive.table[["has_vessels", "has_second_vessels"]].sum().tolist() == [40, 20]
     for at in range(0, 40, 8):
         (area,) = vessel_auroc([drive.image(at)], drive.annotation("vessels", at), drive.mask(at))
         assert area > 0.85
@@ -35,7 +35,8 @@ def test_idrid_has_its_grades_masks_and_known_duplicates(real_data, tmp_path):
     idrid = ImageSet(ingest(real_data / "idrid", dataset="idrid", out=tmp_path))
     table = idrid.table
     assert np.bincount(table["dr_grade"] + 1).tolist() == [54, 133, 20, 128, 68, 46]
-    assert table[["has_haemorrhages", "has_soft_exudates"]].sum().tolist() == [53, 26]
+    assert table[["has_haemorrhages", "has_soft_exudates"]].sum().tolist() == [54, 54]
+    assert sum(idrid.annotation("soft_exudates", at).any() for at in range(54)) == 26
     for kind, sign in (("hard_exudates", 1), ("haemorrhages", -1)):
         lesions = Lesions(idrid.annotation(kind, 0), idrid.mask(0))
         assert sign * lesions.contrast(idrid.image(0)) > 3
