@@ -23,7 +23,7 @@ def is_mask(image: Image.Image) -> bool:
     # Counting gives up early on a photograph, which has far more colours than any mask.
     if (counted := small.getcolors(size[0] * size[1] // 8)) is None:
         return False
-    commonest = sorted(counted, reverse=True)[: 2 * _MASK_COLOURS]  # JPEG makes several of each
+    commonest = sorted(counted, reverse=True)[:_MASK_COLOURS]
     if sum(count for count, _ in commonest) < 0.6 * size[0] * size[1]:
         return False
     if len(counted) <= _MASK_COLOURS:
@@ -34,7 +34,8 @@ def is_mask(image: Image.Image) -> bool:
     at_edge = ndimage.morphological_gradient(pixels, (window, window, 1)).max(axis=2) > _EDGE_STEP
     distance = np.min([np.abs(pixels - colour).max(axis=2) for _, colour in commonest], axis=0)
     shaded = (distance > 0) & ~at_edge
-    broad_and_uneven = ndimage.minimum_filter(distance, 5) > 16
+    from_pure_colour = np.minimum(pixels, 255 - pixels).max(axis=2)
+    broad_and_uneven = ndimage.minimum_filter(np.minimum(distance, from_pure_colour), 5) > 16
     return bool(at_edge.any() and shaded.mean() < 0.01 and broad_and_uneven.mean() < 0.01)
 
 
