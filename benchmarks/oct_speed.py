@@ -19,7 +19,6 @@ from oct_accuracy import duke_folds, quietly, trained
 from hpc_retina import load_model
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.oct_layers.published import load_published
-from hpc_retina.tasks.oct_layers.segment import segmented
 
 
 def timed(function, *arguments):
@@ -63,15 +62,15 @@ def one_scan(name, model, volumes):
         for position, count in volumes.table["scans"].items()
         for scan in range(count)
     ]
-    segmented(model, scans[0])  # factors the prior, once for a whole job
-    seconds = [timed(segmented, model, scan)[1] for scan in scans * math.ceil(5 / len(scans))]
-    print(f"{name}: median {np.median(seconds):.2f} s, at most {max(seconds):.2f} s", flush=True)
+    model.segment(scans[0])  # factors the prior, once for a whole job
+    seconds = [timed(model.segment, scan)[1] for scan in scans * math.ceil(5 / len(scans))]
+    print(f"{name}: median {np.median(seconds):.3f} s, at most {max(seconds):.3f} s", flush=True)
 
 
 @torch.no_grad()
 def beside_dense(model, circle):
     (rows, passes), seconds = timed(dense, model, circle.bscans[0])
-    gap = np.abs(segmented(model, circle).boundaries[0, :, ::2] - rows).mean()
+    gap = np.nanmean(np.abs(model.segment(circle).boundaries[0, :, ::2] - rows))
     print(f"Dense: {seconds:.0f} s for {passes} passes; the lines differ by {gap:.3f} px")
 
 

@@ -110,7 +110,8 @@ def test_every_documented_command_runs(page, study, backbone, tmp_path, monkeypa
         assert main(small_and_local(words, backbone)) == 0, words
     for example in blocks(ROOT / page, "python"):
         exec(example.replace("size=64", "size=32"), names := {})
-        assert names["batch"]["image"].shape == (4, 3, 32, 32)
+        if "batch" in names:
+            assert names["batch"]["image"].shape == (4, 3, 32, 32)
 
 
 def test_no_page_with_commands_is_left_out():

@@ -15,7 +15,6 @@ from hpc_retina.registry import BUILT_IN_METHODS, method_spec
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.enhancement.losses import gradient_penalty
 from hpc_retina.tasks.enhancement.networks import Critic
-from hpc_retina.tasks.oct_layers.segment import segmented
 from hpc_retina.training.compilation import choose_precision
 from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.training.devices import pick_device
@@ -249,6 +248,6 @@ def test_grades_and_boundaries_on_the_gpu_are_those_on_the_cpu(data, scans, trai
     grader, layers = (hpc_retina.load_model(trained(name)) for name in ("grader", "layers"))
     pictures, volume = images_of(data).astype(np.uint8), VolumeSet(scans).volume(0)
     odds = [grader.to(device).probabilities(pictures) for device in (CPU, DEVICE)]
-    lines = [segmented(layers.to(device), volume).boundaries for device in (CPU, DEVICE)]
+    lines = [layers.to(device).segment(volume).boundaries for device in (CPU, DEVICE)]
     np.testing.assert_allclose(*odds, atol=1e-3)
     np.testing.assert_allclose(*lines, atol=0.05)

@@ -25,6 +25,8 @@ class Links(NamedTuple):
 
 
 class Chains(NamedTuple):
+    """The posterior of N columns, each a Markov chain down its boundaries."""
+
     log_z: Tensor
     """(N,)."""
     marginals: Tensor
@@ -57,10 +59,12 @@ def sum_product(unary: Tensor, starts: Tensor, links: Links, pairs: bool = False
     ceiling = folded.amax(dim=1).sum(dim=0) + kernels.amax(dim=1).sum(dim=0)
     results = _passes(folded, kernels, _scaled_message, pairs)
     (doubtful,) = torch.where(results[0] - ceiling < _TRUSTED)
-    for some in doubtful.split(max(1, _DENSE_ENTRIES // width**2)) if len(doubtful) else ():
-        exact = _passes(folded[..., some], kernels[..., some], _dense_message, pairs)
+    chunk = max(1, _DENSE_ENTRIES // width**2)
+    for start in range(0, len(doubtful), chunk):
+        columns = doubtful[start : start + chunk]
+        exact = _passes(folded[..., columns], kernels[..., columns], _dense_message, pairs)
         for result, part in zip(results, exact, strict=True):
-            result[..., some] = part
+            result[..., columns] = part
     log_z, marginals, *paired = results
     if not pairs:
         return Chains(log_z, marginals)

@@ -5,7 +5,22 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from hpc_retina.config.base import Added
 from hpc_retina.config.method import MethodConfig, MethodSpec, Objective
+
+_NETWORK_SETTINGS = (
+    "images",
+    "batch_size",
+    "ema_halflife",
+    "max_grad_norm",
+    "validations",
+    "width",
+    "depth",
+    "crop_columns",
+    "lesion_share",
+    "lr",
+    "weight_decay",
+)
 
 
 class LayersConfig(MethodConfig):
@@ -17,33 +32,39 @@ class LayersConfig(MethodConfig):
     ema_halflife: NonNegativeFloat = 4_000
 
     appearance: Literal["network", "patches"] = "network"
-    """What finds boundaries in the image: a U-Net, or Rathke's Gaussians, which fit in one step."""
+    """The appearance model, which finds boundaries in the image: a U-Net, or the Gaussian patch
+    model of Rathke et al., which is fitted in one step."""
     column_step: Annotated[int, Field(ge=1, le=16)] = 4
     """Boundaries are sought in every so many columns, and interpolated between them."""
     coupling: Annotated[float, Field(ge=0.001, le=10)] = 0.3
-    """Alpha: how firmly the shape prior holds each column. Lower is looser, and slower."""
+    """How strongly the shape prior pulls each column (the paper's alpha). Lower values follow the
+    image more, and are slower."""
     modes: Annotated[int, Field(ge=0, le=200)] = 20
-    """Principal components of the training shapes that the prior keeps."""
+    """Number of principal components of the training shapes in the shape prior."""
     windows: Annotated[int, Field(ge=4, le=64)] = 24
-    """Overlapping stretches of a scan in which the prior can adapt to disease."""
+    """Number of overlapping windows of a scan in which the shape prior can adapt to disease."""
     adaptation: NonNegativeFloat = 1.5
-    """How far it adapts in each, in standard deviations of the training shapes; 0 turns it off."""
+    """How far the shape prior can adapt in each window, in standard deviations of the training
+    shapes. 0 turns adaptation off."""
     width: PositiveInt = 32
     """Channels of the U-Net's finest level."""
     depth: Annotated[int, Field(ge=1, le=6)] = 4
     """How many times the U-Net halves the rows."""
     crop_columns: Annotated[int, Field(ge=16)] = 256
-    """Width of a training crop. Its height follows from the retina's thickness."""
+    """Width of a training crop, in columns. Its height follows from the retina's thickness."""
+    lesion_share: Annotated[float, Field(ge=0, le=1), Added(before=0.0)] = 0.4
+    """Share of the training crops that get a simulated lesion: drusen, a detachment, oedema, a
+    macular hole or a shadow."""
     lr: PositiveFloat = 3e-3
-    """The highest learning rate of AdamW."""
+    """Peak learning rate of AdamW."""
     weight_decay: NonNegativeFloat = 0.05
-    """AdamW's pull of the weights towards zero."""
+    """Weight decay of AdamW."""
 
     preset_help: ClassVar = {"rathke": "The patch model of Rathke et al. (2014), with no network."}
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
         "cpu": {
-            "images": 10_000,
+            "images": 16_000,
             "batch_size": 4,
             "ema_halflife": 400,
             "validations": 4,
@@ -68,9 +89,18 @@ class LayersConfig(MethodConfig):
             "width": 8,
             "depth": 2,
             "crop_columns": 48,
+            "lesion_share": 0,
             "lr": 2e-2,
         },
     }
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = {}
+        if self.appearance == "patches":
+            unused = dict.fromkeys(_NETWORK_SETTINGS, "--appearance patches")
+        if not self.adaptation:
+            unused["windows"] = "--adaptation 0"
+        return unused
 
 
 LAYERS = MethodSpec(

@@ -17,15 +17,19 @@ _MIN_COLUMNS = 4  # a scan with fewer drawn counts as unlabelled
 
 @dataclass(frozen=True)
 class Scan:
+    """One labelled B-scan."""
+
     bscan: np.ndarray
     """As stored, but a circle always starts temporally and goes up."""
     boundaries: np.ndarray
-    """(K, columns), in the order of the pool's names, with NaN where not drawn."""
+    """(K, columns), in the order of the dataset's names, with NaN where not drawn."""
     geometry: Geometry
 
 
 @dataclass(frozen=True)
 class ScanDataset:
+    """The labelled B-scans of some volume sets, and the geometry of a model that can read them."""
+
     sets: Sequence[VolumeSet]
     table: pd.DataFrame
     """A row for each B-scan: `set`, `position` and `scan` find it; `patient`, `split` and
@@ -58,10 +62,11 @@ class ScanDataset:
                     drawn.update(np.compress(known[scans].any(axis=(0, 2)), volume.boundary_names))
         if len(drawn) < 2:
             raise UserError(
-                f"{', '.join(str(one.path) for one in sets)}: the chosen volumes of the train "
-                f"split have labels for {len(drawn)} boundaries, and `train layers` needs two or "
-                "more.\nIngest scans with masks or with the scanner's lines, loosen --where, or "
-                "set the splits by hand. docs/layers.md shows how to start without labels."
+                f"{', '.join(str(volumes.path) for volumes in sets)}: the chosen volumes of the "
+                f"train split have labels for {len(drawn)} boundaries, and `train layers` needs "
+                "two or more.\nIngest scans with masks or with the scanner's lines, loosen "
+                "--where, or set the splits by hand. docs/layers.md shows how to start without "
+                "labels."
             )
         table = pd.DataFrame(records)
         geometry = _common_geometry(list(table["geometry"][table["split"] == "train"]))

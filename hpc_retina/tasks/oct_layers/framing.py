@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-_SAME_DEPTH = 0.02
-_SAME_WIDTH = 0.2  # a scan of so many degrees is this much wider in one eye than in another
-_NARROWEST, _COARSEST = 0.25, 4.0
+_AXIAL_TOLERANCE = 0.02
+_LENGTH_TOLERANCE = 0.2  # a scan of so many degrees is this much longer in one eye than in another
+_MIN_LENGTH_SHARE = 0.25
+_MAX_AXIAL_FACTOR = 4.0
 _MIN_ROWS, _MIN_COLUMNS = 16, 8
+# Where no spacing is known, these size the checks and the simulated lesions. No result is in them.
+_TYPICAL_AXIAL_UM, _TYPICAL_LATERAL_UM = 3.9, 11.5
 _FAMILIES = {"line": "straight", "volume": "straight", "radial": "radial", "circle": "circular"}
 _TURNS = {"TINST": (0, -1), "NSTIN": (0.5, -1), "NITSN": (0.5, 1)}
 
@@ -22,6 +25,8 @@ class Unsuitable(Exception):
 
 @dataclass(frozen=True)
 class Geometry:
+    """The pattern, size and spacing of a B-scan, or of the scans that a model was trained on."""
+
     family: str
     """`straight` for lines and rasters, `radial` or `circular`."""
     rows: int
@@ -49,6 +54,21 @@ class Frame(NamedTuple):
     columns: int
     first: int
     scan: Geometry
+    axial_um: float
+    """The height of these pixels, or a typical one if it is unknown."""
+    lateral_um: float
+    """Their width, likewise."""
+    step: int
+    """The model seeks boundaries in every so many columns."""
+
+    @property
+    def pitch_um(self) -> float:
+        """The distance between those columns."""
+        return self.lateral_um * self.step
+
+    @property
+    def resamples(self) -> bool:
+        return (self.rows, self.columns) != (self.scan.rows, self.scan.columns)
 
     def pixels(self, bscan: np.ndarray) -> np.ndarray:
         """A float32 image of the scan, resampled with antialiasing."""
@@ -62,12 +82,19 @@ class Frame(NamedTuple):
         across = _rescaled(np.arange(self.columns), self.scan.columns / self.columns)
         return _rescaled(_sampled(boundaries, across), self.rows / self.scan.rows)
 
-    def restored(self, rows: np.ndarray, spread: np.ndarray, step: int) -> list[np.ndarray]:
-        """(K, M) rows and their spread, from every `step`-th column, in the scan's own pixels."""
-        across = _rescaled(np.arange(self.scan.columns), self.columns / self.scan.columns) / step
+    def restored(
+        self, rows: np.ndarray, spread: np.ndarray, seen: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Three (K, M) arrays of every `step`-th column, in the scan's own pixels.
+
+        A column between two is seen only if both are.
+        """
+        across = _rescaled(np.arange(self.scan.columns), self.columns / self.scan.columns)
+        across /= self.step
         factor = self.scan.rows / self.rows
         lines = _rescaled(_sampled(rows, across), factor).clip(0, self.scan.rows - 1)
-        return [part.astype(np.float32) for part in (lines, _sampled(spread, across) * factor)]
+        spread = _sampled(spread, across) * factor
+        return lines.astype(np.float32), spread.astype(np.float32), _sampled(~seen, across) == 0
 
 
 def _rescaled(places: np.ndarray, factor: float) -> np.ndarray:
@@ -90,34 +117,54 @@ def columns_in_turn(order: str, columns: int) -> np.ndarray:
 def frame_of(scan: Geometry, model: Geometry, step: int = 1) -> Frame:
     """How a model that works on every `step`-th column reads a scan, or else `Unsuitable`.
 
-    A narrower scan is taken to lie in the middle of the model's field. Without spacing, only a
-    scan of the model's own size is taken to be at its scale.
+    A narrower scan is taken to lie in the middle of the model's field.
     """
     if scan.family != model.family:
         raise Unsuitable(f"has another scan pattern. Train a model on {scan.family} scans")
-    unknown = (
-        "has another number of {0}, and without the {1} spacing of both it cannot be resampled. "
-        "Ingest with the spacing given, or train on scans like it"
-    )
-    rows, columns = scan.rows, model.columns
+    rows, columns = _rows_at_scale(scan, model), _columns_at_scale(scan, model)
+    if min(rows, scan.rows) < _MIN_ROWS or min(columns, scan.columns) < _MIN_COLUMNS:
+        raise Unsuitable("is too small to hold a retina. Check its spacing")
+    axial_um = model.axial_um or scan.axial_um or _TYPICAL_AXIAL_UM
+    lateral_um = model.lateral_um or _TYPICAL_LATERAL_UM
+    if scan.lateral_um:
+        lateral_um = scan.lateral_um * scan.columns / columns
+    first = (model.columns - columns) // 2 // step * step
+    return Frame(rows, columns, first, scan, axial_um, lateral_um, step)
+
+
+def _rows_at_scale(scan: Geometry, model: Geometry) -> int:
     if scan.axial_um and model.axial_um:
-        if abs((factor := scan.axial_um / model.axial_um) - 1) > _SAME_DEPTH:
-            rows = round(scan.rows * factor)
-        if factor > _COARSEST:
+        factor = scan.axial_um / model.axial_um
+        if factor > _MAX_AXIAL_FACTOR:
             raise Unsuitable("is too coarse in depth. Check its spacing, or train on scans like it")
-    elif scan.rows != model.rows:
-        raise Unsuitable(unknown.format("rows", "axial"))
+        return scan.rows if abs(factor - 1) <= _AXIAL_TOLERANCE else round(scan.rows * factor)
+    if scan.rows == model.rows:
+        return scan.rows
+    remedies = []
+    if not scan.axial_um:
+        remedies.append("ingest it again with --axial-um")
+    if not model.axial_um:
+        remedies.append("train the model on scans that were ingested with --axial-um")
+    lacking = "the model" if scan.axial_um else "the scan"
+    raise Unsuitable(
+        f"has another number of rows and cannot be resampled, because {lacking} has no axial "
+        f"spacing. To read it, {' and '.join(remedies)}"
+    )
+
+
+def _columns_at_scale(scan: Geometry, model: Geometry) -> int:
     if scan.lateral_um and model.lateral_um:
         share = scan.columns * scan.lateral_um / (model.columns * model.lateral_um)
-        least = 1 - _SAME_WIDTH if scan.family == "circular" else _NARROWEST
-        if not least <= share <= 1 + _SAME_WIDTH:
+        least = 1 - _LENGTH_TOLERANCE if scan.family == "circular" else _MIN_LENGTH_SHARE
+        if not least <= share <= 1 + _LENGTH_TOLERANCE:
             raise Unsuitable(
                 f"is {share:.2g} times as long. Check its spacing, or train on scans like it"
             )
-        if share < 1 - _SAME_WIDTH:
-            columns = round(model.columns * share)
-    elif scan.columns != model.columns and scan.family != "circular":
-        raise Unsuitable(unknown.format("columns", "lateral"))
-    if min(rows, scan.rows) < _MIN_ROWS or min(columns, scan.columns) < _MIN_COLUMNS:
-        raise Unsuitable("is too small to hold a retina. Check its spacing")
-    return Frame(rows, columns, (model.columns - columns) // 2 // step * step, scan)
+        return round(model.columns * share) if share < 1 - _LENGTH_TOLERANCE else model.columns
+    if scan.family == "circular":
+        return model.columns
+    # Layers run across a scan, so a wrong lateral scale changes little and enters no thickness.
+    columns = scan.columns
+    if scan.lateral_um and scan.lateral_um > (1 + _LENGTH_TOLERANCE) * _TYPICAL_LATERAL_UM:
+        columns = round(columns * scan.lateral_um / _TYPICAL_LATERAL_UM)
+    return min(columns, model.columns)

@@ -18,11 +18,12 @@ from hpc_retina.tasks.oct_layers.chains import Chains, Links, sum_product
 REACH = 6.0
 """Standard deviations of the global factor that a boundary's window spans to either side."""
 
-_ROUNDS, _SETTLED_PX = 30, 0.05
+_MAX_ROUNDS = 30
+_SETTLED_PX = 0.05
 _COARSE_ROWS, _COARSE_COLUMNS = 128, 96
 
 
-class Losses(NamedTuple):
+class Terms(NamedTuple):
     """J's terms for each boundary and column, (B, K, M). Its entropy is left out."""
 
     data: Tensor
@@ -32,7 +33,7 @@ class Losses(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """q_c."""
+    """The posterior q_c over the rows of each column."""
 
     rows: Tensor
     """(B, K, M): each boundary's expected row, in order."""
@@ -40,11 +41,14 @@ class Columns(NamedTuple):
     """(B, K, M): its standard deviation."""
     log_z: Tensor
     """(B,): summed over the columns."""
-    terms: Losses | None
+    terms: Terms | None
 
 
 class Inference:
-    """Everything that depends on the model alone, factored once. No (KM, KM) matrix is formed."""
+    """Variational inference under one shape prior, whose matrices are factored once.
+
+    No (KM, KM) matrix is formed.
+    """
 
     def __init__(self, mean: Tensor, modes: Tensor, variance: float, coupling: float) -> None:
         """The prior's μ (K, M), W (K, M, q) and σ², and the coupling, alpha."""
@@ -84,10 +88,10 @@ class Inference:
         x = self.update_shape(self.first_guess(phi))
         moving = torch.arange(len(phi), device=phi.device)
         rows = self.update_columns(phi, x, reach).rows
-        for _ in range(_ROUNDS - 2):
+        for _ in range(_MAX_ROUNDS - 2):
             x[moving] = self.update_shape(rows)
-            some = phi if len(moving) == len(phi) else phi[moving]
-            before, rows = rows, self.update_columns(some, x[moving], reach).rows
+            remaining = phi if len(moving) == len(phi) else phi[moving]
+            before, rows = rows, self.update_columns(remaining, x[moving], reach).rows
             unsettled = (rows - before).abs().mean(dim=(1, 2)) >= _SETTLED_PX
             moving, rows = moving[unsettled], rows[unsettled]
             if not len(moving):
@@ -129,8 +133,8 @@ class Inference:
     def predicted(self, x: Tensor) -> Tensor:
         """m = μ - A x: where the prior expects each column's boundaries, given all the others."""
         weights = torch.einsum("kjq,bkj->bq", self.modes, x)
-        own = torch.einsum("jkl,blj->bkj", self.g, x)
-        return self.mean - own + torch.einsum("kjq,bq->bkj", self.u, weights)
+        local = torch.einsum("jkl,blj->bkj", self.g, x)
+        return self.mean - local + torch.einsum("kjq,bq->bkj", self.u, weights)
 
     def update_shape(self, rows: Tensor) -> Tensor:
         """q_b: the x that solves H x = -AᵀS⁻¹(e - μ), for (B, K, M) expected rows e."""
@@ -164,15 +168,15 @@ class Inference:
         def expected(values: Tensor) -> Tensor:
             return (chains.marginals * values).sum(dim=1)
 
-        found = None
+        objective_terms = None
         if chains.log_links is not None:
             shape = -expected(log_global) - F.pad(chains.log_links, (0, 0, 1, 0))
-            found = Losses(per_scan(-expected(data)), per_scan(shape))
+            objective_terms = Terms(per_scan(-expected(data)), per_scan(shape))
         means = expected(rows)
         spread = expected((rows - means[:, None]) ** 2).sqrt()
         ordered = means.cummax(dim=0).values  # they are in order already, but for rounding
         log_z = chains.log_z.view(scans, -1).sum(dim=1)
-        return Columns(per_scan(ordered), per_scan(spread), log_z, found)
+        return Columns(per_scan(ordered), per_scan(spread), log_z, objective_terms)
 
     def objective(self, columns: Columns, x: Tensor) -> Tensor:
         """J for each scan, less a constant of the model, where `columns` was updated from `x`."""

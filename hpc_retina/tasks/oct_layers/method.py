@@ -1,4 +1,4 @@
-"""Training a model of layers. The prior and the patches are fitted at once; the network steps."""
+"""Training a layer model: the shape prior is fitted once, and the network by gradient descent."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -17,33 +17,41 @@ from hpc_retina.store.runs import MODEL
 from hpc_retina.store.sets import ShardedSet
 from hpc_retina.store.tensors import read_tensors, write_tensors
 from hpc_retina.store.volumes import VolumeSet
-from hpc_retina.tasks.oct_layers import patches, shape_prior
+from hpc_retina.tasks.oct_layers import patches, quality_control, shape_prior
 from hpc_retina.tasks.oct_layers.config import LayersConfig
 from hpc_retina.tasks.oct_layers.crops import crop_loss, crop_rows, random_crop, rarity
 from hpc_retina.tasks.oct_layers.data import Scan, ScanDataset, select_scans
 from hpc_retina.tasks.oct_layers.framing import frame_of
+from hpc_retina.tasks.oct_layers.lesions import Canvas, paint_lesion
 from hpc_retina.tasks.oct_layers.model import (
     LayerModel,
     NetworkSegmenter,
     PatchSegmenter,
-    Segmented,
+    SegmentedScan,
 )
-from hpc_retina.tasks.oct_layers.quality_control import calibrate
 from hpc_retina.training.data import TrainingData
 from hpc_retina.training.method import Method, Model, Sampler
 from hpc_retina.training.step import Losses, Step
 
 # The most scans that each purpose reads, so that its cost does not grow with the set.
-_PRIOR_SCANS, _PATCH_SCANS, _VALIDATION_SCANS, _CALIBRATION_SCANS = 600, 160, 48, 48
-_CACHED_SCANS, _SAMPLE_SCANS, _SAMPLE_PX = 256, 8, 256
+_PRIOR_SCANS = 600
+_PATCH_SCANS = 160
+_VALIDATION_SCANS = 48
+_CALIBRATION_SCANS = 48
+_SAMPLE_SCANS = 8
+
+_CACHED_SCANS = 256
+_SAMPLE_PX = 256
 _PATCHES_PER_CLASS = 50
-_RARE_CROPS = 0.35
+_RARE_CROPS = 0.35  # the share of crops that are centred on an unusual shape, such as a fovea
 _CALIBRATION_PATIENTS = 8  # with fewer in val, train scans are used too
 _POOR_PX = 10
 _JUDGED_SHARE = 0.5  # of the scans that have a boundary at its best-drawn column
 
 
 class LayersMethod(Method[LayersConfig, LayerModel]):
+    """Trains a model of the layer boundaries in OCT B-scans."""
+
     models = (NetworkSegmenter, PatchSegmenter)
     caption = (
         "Validation scans: the model's lines, and the labels dotted. These are patients' images."
@@ -51,18 +59,18 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
 
     def __init__(self, config: LayersConfig, data: TrainingData[ScanDataset]) -> None:
         super().__init__(config, data)
-        self.pool = pool = data.train
+        self.dataset = dataset = data.train
         # A straight scan may have the disc on either side, and often does not say which.
-        self.mirrors = (1,) if pool.geometry.family == "circular" else (1, -1)
+        self.mirrors = (1,) if dataset.geometry.family == "circular" else (1, -1)
         self._shape_rows, drawn = self._shapes()
         self._rarity = rarity(drawn[:: len(self.mirrors)]).cumsum()
         prior = shape_prior.fit_prior(drawn, config.modes)
         if config.adaptation:
             prior = shape_prior.with_local_modes(prior, drawn, config.windows, config.adaptation)
-        prior = shape_prior.with_broad_modes(prior, pool.geometry.rows)
+        prior = shape_prior.with_broad_modes(prior, dataset.geometry.rows)
         spec = {
-            "geometry": asdict(pool.geometry),
-            "boundary_names": pool.boundary_names,
+            "geometry": asdict(dataset.geometry),
+            "boundary_names": dataset.boundary_names,
             "column_step": config.column_step,
             "coupling": config.coupling,
             "rank": prior.modes.shape[2],
@@ -76,7 +84,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         self.model.set_prior(prior)
         counts = np.isfinite(drawn).sum(axis=0)
         self.model.judged.copy_(torch.tensor(counts >= _JUDGED_SHARE * counts.max(1)[:, None]))
-        self.crop_shape = crop_rows(drawn), min(config.crop_columns, pool.geometry.columns)
+        self.crop_shape = crop_rows(drawn), min(config.crop_columns, dataset.geometry.columns)
 
     @classmethod
     def open_set(cls, path: Path, where: Mapping[str, Sequence[str]]) -> ShardedSet:
@@ -99,23 +107,29 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
                 f"Scans of {columns} columns are too narrow for --column-step "
                 f"{config.column_step}.\nLower it to {columns // 8} or less."
             )
+        simulates = config.appearance == "network" and config.lesion_share
+        if simulates and not {"ILM", "BM"} <= set(data.train.boundary_names):
+            return [
+                "Only shadows are simulated. Holes, detachments and drusen need boundaries named "
+                "ILM and BM."
+            ]
         return []
 
     def _shapes(self) -> tuple[list[int], np.ndarray]:
         """Some training rows, and their (n, K, M) boundaries in each mirror, at one scale."""
-        pool, rows, found = self.pool, [], []
-        for row in pool.spread(_PRIOR_SCANS):
-            scan = pool.scan(row)
-            frame = frame_of(scan.geometry, pool.geometry)
-            lines = np.full((len(scan.boundaries), pool.geometry.columns), np.nan)
+        dataset, rows, shapes = self.dataset, [], []
+        for row in dataset.spread(_PRIOR_SCANS):
+            scan = dataset.scan(row)
+            frame = frame_of(scan.geometry, dataset.geometry)
+            lines = np.full((len(scan.boundaries), dataset.geometry.columns), np.nan)
             lines[:, frame.first : frame.first + frame.columns] = frame.lines(scan.boundaries)
             views = [lines[:, ::way][:, :: self.config.column_step] for way in self.mirrors]
             if all(np.isfinite(view).any() for view in views):
                 rows.append(row)
-                found += views
-        drawn = np.array(found)
+                shapes += views
+        drawn = np.array(shapes)
         counts = np.isfinite(drawn).sum(axis=(0, 2)) if len(drawn) else [0]
-        for name, count in zip(pool.boundary_names, counts, strict=False):
+        for name, count in zip(dataset.boundary_names, counts, strict=False):
             if count < 2:
                 raise UserError(
                     f"{name} is drawn at too few points of the training scans to learn its shape.\n"
@@ -124,12 +138,12 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         return rows, drawn
 
     def _prepare(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        scan = self.pool.scan(row)
+        scan = self.dataset.scan(row)
         frame = self.model.frame(scan.geometry)
         return frame.pixels(self.model.grey(scan.bscan)), frame.lines(scan.boundaries)
 
     def _patches(self) -> patches.Patches:
-        rows, count = self.pool.spread(_PATCH_SCANS), _PATCHES_PER_CLASS // len(self.mirrors)
+        rows, count = self.dataset.spread(_PATCH_SCANS), _PATCHES_PER_CLASS // len(self.mirrors)
         drawn = []
         for row, rng in zip(rows, Sampler(self.config.seed, range(len(rows))).rngs(), strict=True):
             bscan, lines = self._prepare(row)
@@ -158,7 +172,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
         if isinstance(self.model, PatchSegmenter):
             return {}
-        crops = map(self._crop, sampler.rows(len(self.pool)).tolist(), sampler.rngs())
+        crops = map(self._crop, sampler.rows(len(self.dataset)).tolist(), sampler.rngs())
         images, targets = zip(*crops, strict=True)
         return {"images": np.stack(images), "targets": np.stack(targets)}
 
@@ -168,8 +182,17 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
             place = int(np.searchsorted(self._rarity, rng.random() * self._rarity[-1]))
             index, column = divmod(place, self.model.mean.shape[1])
             row = self._shape_rows[index]
-            focus = column * step - self.model.frame(self.pool.table["geometry"][row]).first
-        return random_crop(*self._prepared(row), self.crop_shape, step, rng, focus)
+            focus = column * step - self.model.frame(self.dataset.table["geometry"][row]).first
+        bscan, lines = self._prepared(row)
+        if rng.random() < self.config.lesion_share:
+            frame = self.model.frame(self.dataset.table["geometry"][row])
+            if focus is None:
+                focus = int(rng.choice(np.flatnonzero(np.isfinite(lines).any(axis=0))))
+            pixel_um = frame.axial_um, frame.lateral_um
+            canvas = Canvas(bscan, lines, self.dataset.boundary_names, pixel_um, rng)
+            paint_lesion(canvas, focus)
+            bscan, lines = canvas.bscan, canvas.boundaries
+        return random_crop(bscan, lines, self.crop_shape, step, rng, focus)
 
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
         if not isinstance(self.model, NetworkSegmenter):
@@ -185,9 +208,8 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
 
     def validate(self, model: LayerModel) -> dict[str, float]:
         pairs = _segmented(model, self.data.val, _VALIDATION_SCANS)
-        errors = np.concatenate(
-            [abs(found.boundaries - scan.boundaries) for scan, found in pairs], 1
-        )
+        # Unseen points count too, or a model would gain by giving up on the hard ones.
+        errors = np.hstack([abs(result.boundaries - scan.boundaries) for scan, result in pairs])
         drawn = errors[np.isfinite(errors)]
         return {"error_px": float(drawn.mean())} if drawn.size else {}
 
@@ -205,32 +227,49 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
 
     @classmethod
     def conclude(cls, run: Path, data: TrainingData[ScanDataset]) -> list[str]:
-        """Calibrate the quality score, and store that in the model."""
+        """Calibrate the quality score and the uncertainty, and store both in the model."""
         weights, header = read_tensors(run / MODEL, "model")
-        (kind,) = (one for one in cls.models if one.architecture == header["architecture"])
-        model = kind(**header["spec"]).eval()
+        classes = {model_class.architecture: model_class for model_class in cls.models}
+        spec = header["spec"] | {"uncertainty_correction": 1.0}
+        model = classes[header["architecture"]](**spec).eval()
         model.load_state_dict(weights)
-        pools = {"val": data.val}
-        if data.val.table["patient"].nunique() < _CALIBRATION_PATIENTS:
-            pools["train"] = data.train
-        found = {name: _segmented(model, pool, _CALIBRATION_SCANS) for name, pool in pools.items()}
-        usual = calibrate([one.evidence for pairs in found.values() for _, one in pairs])
-        write_tensors(
-            run / MODEL, "model", weights, header | {"spec": header["spec"] | {"usual": usual}}
+        patients = data.val.table["patient"].nunique()
+        val = _segmented(model, data.val, _CALIBRATION_SCANS)
+        train = []
+        if patients < _CALIBRATION_PATIENTS:
+            train = _segmented(model, data.train, _CALIBRATION_SCANS)
+        scaled_errors = [
+            (abs(result.seen_boundaries - scan.boundaries) / result.uncertainty).ravel()
+            for scan, result in val
+        ]
+        spec["usual"] = quality_control.usual_measures([pair[1].evidence for pair in val + train])
+        spec["uncertainty_correction"] = quality_control.uncertainty_correction(
+            np.concatenate([[], *scaled_errors]), patients
         )
-        counts = " and ".join(f"{len(pairs)} {name}" for name, pairs in found.items() if pairs)
-        return [f"The quality score is calibrated on {counts} scans."]
+        write_tensors(run / MODEL, "model", weights, header | {"spec": spec})
+        uncertainty = "The uncertainty is calibrated on the val scans."
+        if not val:
+            uncertainty = "Without val scans, the uncertainty keeps its default scale."
+        return [
+            f"The quality score is calibrated on {len(val)} val and {len(train)} train scans.",
+            uncertainty,
+        ]
 
     def samples(self, model: LayerModel) -> np.ndarray:
-        pool = self.data.val if len(self.data.val) else self.pool
+        dataset = self.data.val if len(self.data.val) else self.dataset
         return np.stack(
             [
-                overlay(scan.bscan, found.boundaries, (_SAMPLE_PX, _SAMPLE_PX), scan.boundaries)
-                for scan, found in _segmented(model, pool, _SAMPLE_SCANS)
+                overlay(
+                    scan.bscan, result.seen_boundaries, (_SAMPLE_PX, _SAMPLE_PX), scan.boundaries
+                )
+                for scan, result in _segmented(model, dataset, _SAMPLE_SCANS)
             ]
         )
 
 
-def _segmented(model: LayerModel, pool: ScanDataset, count: int) -> list[tuple[Scan, Segmented]]:
-    scans = [pool.scan(row) for row in pool.spread(count)]
-    return [(scan, next(model.segment([scan.bscan], scan.geometry))) for scan in scans]
+def _segmented(
+    model: LayerModel, dataset: ScanDataset, count: int
+) -> list[tuple[Scan, SegmentedScan]]:
+    """Up to `count` evenly spread scans, each with the model's result."""
+    scans = [dataset.scan(row) for row in dataset.spread(count)]
+    return [(scan, model.segment_bscan(scan.bscan, model.frame(scan.geometry))) for scan in scans]

@@ -1,46 +1,74 @@
-"""A trained model of layers: from stored B-scans to boundaries in their own pixels."""
+"""Trained layer models: from B-scans to boundaries in their own pixels."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpc_retina.tasks.oct_layers import patches
+from hpc_retina.errors import UserError
+from hpc_retina.store.volumes import Pattern, Spacing, Volume
+from hpc_retina.tasks.oct_layers import bruchs_membrane, patches, quality_control
+from hpc_retina.tasks.oct_layers.beliefs import Beliefs
 from hpc_retina.tasks.oct_layers.contrast import standardised
-from hpc_retina.tasks.oct_layers.framing import Frame, Geometry, frame_of
-from hpc_retina.tasks.oct_layers.inference import Inference
+from hpc_retina.tasks.oct_layers.framing import (
+    Frame,
+    Geometry,
+    Unsuitable,
+    columns_in_turn,
+    frame_of,
+)
+from hpc_retina.tasks.oct_layers.inference import Columns, Inference
+from hpc_retina.tasks.oct_layers.inputs import Scans, as_volume
+from hpc_retina.tasks.oct_layers.neighbours import fuse_neighbours
 from hpc_retina.tasks.oct_layers.network import BoundaryNet
-from hpc_retina.tasks.oct_layers.quality_control import Evidence, weigh
 from hpc_retina.tasks.oct_layers.shape_prior import Prior
+from hpc_retina.tasks.oct_layers.visibility import Lines, seen_points
 from hpc_retina.training.method import Model
 
-_GPU_BATCH_ENTRIES = 2**26  # of φ; on a CPU, one scan at a time stays in the cache
 _DOUBT = 1e-3  # the share of the network's belief that is spread over all rows
-_NEGLIGIBLE = -60.0  # below this, exp is slow and changes nothing
-_GLANCE_COLUMNS = 32
-_CLEARLY = 0.5  # by how much log Z per column must be higher for the scan turned over
+_MIN_LOG_PROBABILITY = -60.0  # below this, exp is slow and changes nothing
+_BAND_PROBABILITY, _BAND_MARGIN = 0.02, 24
+_MIN_CLEAR_SHARE = 0.6
+_ROUNDING_ROWS = 12**-0.5  # the spread of a boundary that is known to the nearest row
+_UPSIDE_DOWN_COLUMNS = 32
+_UPSIDE_DOWN_MARGIN = 0.5  # by how much log Z per column must be higher for the scan turned over
+_ARRAY_PATTERNS: dict[str, Pattern] = {
+    "straight": "line",
+    "radial": "radial",
+    "circular": "circle",
+}
 
 
-class Segmented(NamedTuple):
+class SegmentedScan(NamedTuple):
+    """One B-scan's result by itself. Each array is (K, columns), in the scan's own pixels."""
+
     boundaries: np.ndarray
-    """float32 (K, columns), in order."""
+    """float32 rows, in order. They are the model's best guess also where they are not seen."""
     uncertainty: np.ndarray
-    """float32 (K, columns): the standard deviation of q_c, in rows."""
-    evidence: Evidence
+    """float32: a calibrated standard deviation in rows."""
+    seen: np.ndarray
+    evidence: quality_control.Evidence
+
+    @property
+    def seen_boundaries(self) -> np.ndarray:
+        return np.where(self.seen, self.boundaries, np.nan)
 
 
 class LayerModel(Model, ABC):
-    """The shape prior and the inference. A subclass supplies the appearance term."""
+    """A shape prior with its inference and quality control. A subclass adds the appearance term."""
+
+    default_uncertainty_scale: ClassVar[float]
+    """What turns the spread into a calibrated uncertainty on Duke's held-out subjects."""
 
     mean: Tensor
     modes: Tensor
     variance: Tensor
     judged: Tensor
-    """(K, M): 1 where enough training scans were drawn for the model to know what is usual."""
+    """(K, M): 1 where enough training scans were labelled for the model to know what is usual."""
 
     def __init__(
         self,
@@ -49,10 +77,11 @@ class LayerModel(Model, ABC):
         column_step: int,
         coupling: float,
         rank: int,
-        usual: Mapping[str, Sequence[float]] | None = None,
+        usual: quality_control.Usual | None = None,
+        uncertainty_correction: float = 1.0,
         **appearance: int,
     ) -> None:
-        """`rank` counts the prior's modes; `usual` calibrates the quality score."""
+        """`rank` counts the prior's modes. The last two are fitted on val scans after training."""
         super().__init__(
             geometry=dict(geometry),
             boundary_names=list(boundary_names),
@@ -60,6 +89,7 @@ class LayerModel(Model, ABC):
             coupling=coupling,
             rank=rank,
             usual=usual,
+            uncertainty_correction=uncertainty_correction,
             **appearance,
         )
         self.geometry, self.boundary_names = Geometry(**geometry), tuple(boundary_names)
@@ -81,16 +111,8 @@ class LayerModel(Model, ABC):
         self._factored.clear()
 
     def grey(self, bscan: np.ndarray) -> np.ndarray:
-        """A stored B-scan as the float32 values that `appearance` takes."""
+        """A stored B-scan as the float32 values that the appearance term takes."""
         return standardised(bscan)
-
-    @abstractmethod
-    def appearance(self, bscan: Tensor) -> Tensor:
-        """φ, (K, R, M), of an (R, C) scan at the model's scale."""
-
-    @abstractmethod
-    def glance(self, bscan: Tensor, every: int) -> Tensor:
-        """The same at `every`-th of the M columns, as cheaply as can be."""
 
     def frame(self, scan: Geometry) -> Frame:
         return frame_of(scan, self.geometry, self.column_step)
@@ -105,62 +127,174 @@ class LayerModel(Model, ABC):
         return self._factored[key]
 
     def segment(
-        self, bscans: Sequence[np.ndarray] | np.ndarray, scan: Geometry, batch: int | None = None
-    ) -> Iterator[Segmented]:
-        """Each of some stored B-scans of one geometry. The batch changes nothing but rounding."""
-        frame, step = self.frame(scan), self.column_step
-        first, count = frame.first // step, math.ceil(frame.columns / step)
-        inference = self.inference(first, count)
-        judged = self.judged[:, first : first + count].cpu().numpy() > 0.5
-        entries = len(self.mean) * frame.rows * count
-        batch = batch or (
-            1 if self.device.type == "cpu" else math.ceil(_GPU_BATCH_ENTRIES / entries)
+        self,
+        scans: Scans,
+        *,
+        axial_um: float | None = None,
+        lateral_um: float | None = None,
+        between_scans_um: float | None = None,
+        seen_by_model: bool = False,
+    ) -> Volume:
+        """Segment an item of `open_set`, or an array of (rows, columns) or (scans, rows, columns).
+
+        An array is uint8, uint16 or floats from 0 to 1, and the keywords give its spacing. With
+        `between_scans_um` it is a raster. The result has `boundaries` and `uncertainty` of
+        (scans, K, columns), with NaN where a boundary is not seen, and for each scan `flagged`,
+        `flag_reasons` and `quality_score`.
+        """
+        pattern = "volume" if between_scans_um else _ARRAY_PATTERNS[self.geometry.family]
+        volume = as_volume(scans, pattern, Spacing(axial_um, lateral_um, between_scans_um))
+        assert volume.bscans is not None
+        geometry = Geometry.of(volume.columns())
+        try:
+            frame = self.frame(geometry)
+        except Unsuitable as cause:
+            raise UserError(
+                f"The model ({self.geometry}) cannot read this scan ({geometry}). It {cause}."
+            ) from None
+        turn = columns_in_turn(volume.order, geometry.columns)
+        results = [self.segment_bscan(bscan.take(turn, axis=1), frame) for bscan in volume.bscans]
+        boundaries, uncertainty, seen = (
+            np.stack([result[part] for result in results])[..., turn.argsort()] for part in range(3)
         )
-        for start in range(0, len(bscans), batch):
-            images = [frame.pixels(self.grey(bscan)) for bscan in bscans[start : start + batch]]
-            parts, upside_down = self._infer(torch.from_numpy(np.stack(images)), inference)
-            for (rows, spread, data, shape), turned in zip(parts, upside_down, strict=True):
-                boundaries, uncertainty = frame.restored(rows, spread, step)
-                evidence = weigh(rows, data, shape, judged, frame.rows, turned)
-                yield Segmented(boundaries, uncertainty, evidence)
+        scores, reasons = zip(
+            *(quality_control.score_and_reason(r.evidence, self.spec["usual"]) for r in results),
+            strict=True,
+        )
+        if volume.pattern == "volume" and volume.spacing.between_scans_um:
+            row_um = frame.axial_um * frame.rows / geometry.rows
+            trusted = seen & np.array([not reason for reason in reasons])[:, None, None]
+            boundaries, contradicted = fuse_neighbours(
+                boundaries, uncertainty, trusted, volume.spacing.between_scans_um, row_um
+            )
+            boundaries = boundaries.clip(0, geometry.rows - 1)
+            seen &= ~contradicted
+        return volume.segmented(
+            np.where(seen, boundaries, np.nan),
+            self.boundary_names,
+            uncertainty=np.where(seen, uncertainty, np.nan),
+            quality_score=np.array(scores, np.float32),
+            flag_reasons=reasons,
+            seen_by_model=seen_by_model,
+        )
 
     @torch.no_grad()
-    def _infer(self, images: Tensor, inference: Inference) -> tuple[np.ndarray, list[bool]]:
-        """(B, 4, K, M) rows, spread, data term and shape term, and which scans are upside down."""
-        images = images.to(self.device)
-        phi = torch.stack([self.appearance(image) for image in images])
-        found = inference(phi)
-        assert found.terms
-        parts = torch.stack([found.rows, found.spread, found.terms.data, found.terms.shape], dim=1)
-        every = math.ceil(phi.shape[3] / _GLANCE_COLUMNS)
-        turned = torch.stack([self.glance(image.flip(0), every) for image in images])
-        fits = inference.fit_anywhere(torch.cat([phi[..., ::every], turned]), every).view(2, -1)
-        return parts.cpu().numpy(), (fits[1] > fits[0] + _CLEARLY).tolist()
+    def segment_bscan(self, bscan: np.ndarray, frame: Frame) -> SegmentedScan:
+        """One stored B-scan, without its neighbours. A circle must start temporally and go up."""
+        step, names = self.column_step, self.boundary_names
+        first, count = frame.first // step, math.ceil(frame.columns / step)
+        image = frame.pixels(self.grey(bscan))
+        lines = self._find_lines(
+            torch.from_numpy(image).to(self.device), self.inference(first, count)
+        )
+
+        labelled = self.judged[:, first : first + count].cpu().numpy() > 0.5
+        if not labelled.any():
+            labelled = ~labelled
+        seen = seen_points(image, lines, names, labelled.any(axis=0), frame)
+        evidence = quality_control.scan_evidence(lines, seen, labelled, frame.rows)
+        rows, spread_um = lines.rows.copy(), lines.spread * frame.axial_um
+        if self.geometry.family != "circular":
+            bottom = names.index("BM") if "BM" in names else -1
+            ends = [0, bottom]
+            evidence.faults.extend(
+                quality_control.centre_faults(
+                    spread_um[ends], seen[ends], labelled[ends], frame.pitch_um
+                )
+            )
+            if "BM" in names:
+                depth_um = bruchs_membrane.smoothed(
+                    rows[bottom] * frame.axial_um, spread_um[bottom], seen[bottom], frame.pitch_um
+                )
+                rows[bottom] = depth_um / frame.axial_um
+                rows = np.maximum.accumulate(rows, axis=0)
+        scale = self.default_uncertainty_scale * self.spec["uncertainty_correction"]
+        return SegmentedScan(*frame.restored(rows, scale * lines.spread, seen), evidence)
+
+    @abstractmethod
+    def _find_lines(self, image: Tensor, inference: Inference) -> Lines:
+        """The boundaries of an (R, C) scan at the model's scale."""
+
+    @abstractmethod
+    def _sparse_appearance(self, image: Tensor, every: int) -> Tensor:
+        """φ at `every`-th of the M columns, computed as cheaply as possible."""
+
+    def _fits_better_upside_down(self, image: Tensor, phi: Tensor, inference: Inference) -> bool:
+        every = math.ceil(phi.shape[2] / _UPSIDE_DOWN_COLUMNS)
+        both = torch.stack([phi[..., ::every], self._sparse_appearance(image.flip(0), every)])
+        upright, turned = inference.fit_anywhere(both, every).tolist()
+        return bool(turned > upright + _UPSIDE_DOWN_MARGIN)
+
+
+def _arrays(posterior: Columns) -> np.ndarray:
+    """(4, K, M): the rows, spread, data term and shape term of a batch of one scan."""
+    assert posterior.terms
+    return torch.cat([posterior.rows, posterior.spread, *posterior.terms]).cpu().numpy()
 
 
 class NetworkSegmenter(LayerModel):
+    """A layer model whose appearance term is a U-Net."""
+
     architecture = "layers-network"
+    default_uncertainty_scale = 1.0
 
     def __init__(self, *, width: int, depth: int, **spec: Any) -> None:
         super().__init__(**spec, width=width, depth=depth)
         self.network = BoundaryNet(len(self.boundary_names), self.column_step, width, depth)
 
-    def appearance(self, bscan: Tensor) -> Tensor:
+    def _find_lines(self, image: Tensor, inference: Inference) -> Lines:
         # Cut after the last column that is sought, so that the mirror image has the same ones.
-        bscan = bscan[:, : bscan.shape[1] - (bscan.shape[1] - 1) % self.column_step]
-        return ((self._beliefs(bscan) + self._beliefs(bscan.flip(1)).flip(2)) / 2).log_()
+        image = image[:, : image.shape[1] - (image.shape[1] - 1) % self.column_step]
+        probabilities = self._probabilities(image)
+        # The mirror image is a second opinion. It is asked only about the rows of the retina.
+        band = _retinal_band(probabilities)
+        probabilities[:, band] += self._probabilities(image[band].flip(1)).flip(2)
+        probabilities[:, band] /= 2
+        beliefs = Beliefs.of(probabilities[:, band], band.start)
+        phi = _with_doubt(probabilities)
+        upside_down = False
+        if beliefs.clear.mean(axis=1).min() >= _MIN_CLEAR_SHARE:
+            # From so good a start, further rounds of inference gain nothing.
+            start = torch.from_numpy(beliefs.first_guess()).to(self.device)
+            posterior = inference.update_columns(
+                phi[None], inference.update_shape(start[None]), terms=True
+            )
+        else:
+            posterior = inference(phi[None])
+            upside_down = self._fits_better_upside_down(image, phi, inference)
+        rows, _, data_term, shape_term = _arrays(posterior)
+        rows = beliefs.overrule(rows)
+        present = beliefs.present > 0.5
+        return Lines(rows, beliefs.spread(rows), present, data_term, shape_term, upside_down)
 
-    def glance(self, bscan: Tensor, every: int) -> Tensor:
-        return self._beliefs(bscan)[..., ::every].log()
+    def _sparse_appearance(self, image: Tensor, every: int) -> Tensor:
+        return _with_doubt(self._probabilities(image)[..., ::every])
 
-    def _beliefs(self, bscan: Tensor) -> Tensor:
-        """Where the network sees no boundary, every row is as likely and the prior decides."""
-        beliefs: Tensor = self.network(bscan[None])[0].clamp_(min=_NEGLIGIBLE).exp_()
-        return beliefs[:, :-1] + (beliefs[:, -1:] + _DOUBT) / len(bscan)
+    def _probabilities(self, image: Tensor) -> Tensor:
+        """(K, R, M). What a column's rows lack to 1 is the belief that the boundary is absent."""
+        log_probabilities: Tensor = self.network(image[None])[0, :, :-1]
+        return log_probabilities.clamp(min=_MIN_LOG_PROBABILITY).exp_()
+
+
+def _retinal_band(probabilities: Tensor) -> slice:
+    """The rows in which any boundary may lie, with a margin. All rows, if there are none."""
+    (rows,) = torch.where(probabilities.amax(dim=2).amax(dim=0) > _BAND_PROBABILITY)
+    if not len(rows):
+        return slice(0, probabilities.shape[1])
+    return slice(max(int(rows[0]) - _BAND_MARGIN, 0), int(rows[-1]) + 1 + _BAND_MARGIN)
+
+
+def _with_doubt(probabilities: Tensor) -> Tensor:
+    """φ. Where the network sees no boundary, every row is as likely and the prior decides."""
+    absent = (1 - probabilities.sum(dim=1, keepdim=True)).clamp(min=0)
+    return (probabilities + (absent + _DOUBT) / probabilities.shape[1]).log_()
 
 
 class PatchSegmenter(LayerModel):
+    """A layer model with the published appearance term: a Gaussian for each class of patch."""
+
     architecture = "layers-patches"
+    default_uncertainty_scale = 2.0
 
     filters: Tensor
     weights: Tensor
@@ -178,8 +312,16 @@ class PatchSegmenter(LayerModel):
         ):
             buffer.copy_(torch.tensor(values))
 
-    def appearance(self, bscan: Tensor) -> Tensor:
-        return patches.patch_terms(bscan, self.filters, self.weights, self.column_step)
+    def appearance(self, image: Tensor) -> Tensor:
+        """φ, (K, R, M), of an (R, C) scan at the model's scale."""
+        return self._sparse_appearance(image, 1)
 
-    def glance(self, bscan: Tensor, every: int) -> Tensor:
-        return patches.patch_terms(bscan, self.filters, self.weights, every * self.column_step)
+    def _sparse_appearance(self, image: Tensor, every: int) -> Tensor:
+        return patches.patch_terms(image, self.filters, self.weights, every * self.column_step)
+
+    def _find_lines(self, image: Tensor, inference: Inference) -> Lines:
+        phi = self.appearance(image)
+        rows, spread, data_term, shape_term = _arrays(inference(phi[None]))
+        upside_down = self._fits_better_upside_down(image, phi, inference)
+        spread = np.hypot(spread, _ROUNDING_ROWS)
+        return Lines(rows, spread, np.ones(rows.shape, bool), data_term, shape_term, upside_down)

@@ -18,6 +18,8 @@ _CPU_PIXELS = 4096  # whose quadratic features stay in the cache
 
 
 class Patches(NamedTuple):
+    """A fitted appearance model: a PCA of patches, and a Gaussian for each class."""
+
     basis: np.ndarray
     """V, (SIDE, SIDE, COMPONENTS)."""
     mean_patch: np.ndarray

@@ -17,7 +17,17 @@ from hpc_retina.tasks.oct_layers.patches import COMPONENTS, SIDE, Patches
 from hpc_retina.tasks.oct_layers.shape_prior import Prior
 
 # The file holds neither. The spacing is that of its authors' example, a Spectralis circle.
-_BOUNDARIES = ("ILM", "NFL/GCL", "IPL/INL", "INL/OPL", "OPL/ONL", "ELM", "ISM/ISE", "OS/RPE", "BM")
+_BOUNDARIES = (
+    "ILM",
+    "NFL/GCL",
+    "IPL/INL",
+    "INL/OPL",
+    "OPL/ONL",
+    "ISM/ISE",
+    "ISE/OS",
+    "OS/RPE",
+    "BM",
+)
 _GEOMETRY = Geometry("circular", 496, 768, 3.872, 14.24)
 _COLUMN_STEP, _COUPLING = 2, 0.1
 # Nor does it hold scans to calibrate on. These are wide limits around two healthy circles.
@@ -25,6 +35,8 @@ _USUAL = {"data": [math.log(1.2), 0.25], "stretch": [math.log(1.8), 0.25]}
 
 
 class _Published(PatchSegmenter):
+    """The authors' own model, which takes other grey values than ours."""
+
     def grey(self, bscan: np.ndarray) -> np.ndarray:
         """It was fitted to fourth roots as they come from the scanner."""
         return intensities(bscan)
@@ -73,8 +85,8 @@ def _build(stored: dict[str, Any]) -> PatchSegmenter:
         Patches(
             classes[0]["W"].reshape(SIDE, SIDE, COMPONENTS, order="F"),
             classes[0]["mu"].reshape(SIDE, SIDE, order="F"),
-            np.array([one["class_mean"] for one in classes]),
-            np.array([_dense(one["P"]) for one in classes]),
+            np.array([gaussian["class_mean"] for gaussian in classes]),
+            np.array([_dense(gaussian["P"]) for gaussian in classes]),
         )
     )
     return model.eval()

@@ -17,15 +17,13 @@ from hpc_retina.store.runs import Run
 from hpc_retina.store.shards import open_shard, read_columns
 from hpc_retina.store.volumes import (
     SEEN_BY_MODEL,
-    Volume,
     VolumeSet,
     finish_volume_set,
     write_volume_shard,
 )
-from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable, columns_in_turn
+from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable
 from hpc_retina.tasks.oct_layers.model import LayerModel
 from hpc_retina.tasks.oct_layers.published import load_published
-from hpc_retina.tasks.oct_layers.quality_control import judge
 from hpc_retina.tasks.segmentation.config import SegmentSettings
 from hpc_retina.training.devices import pick_device
 from hpc_retina.training.models import model_of
@@ -35,6 +33,8 @@ _BYTES_PER_POINT = 7  # a boundary's row and its uncertainty, compressed
 
 @dataclass
 class SegmentLayersJob(SetJob):
+    """Segments each shard of a volume set. A volume that the model cannot read is skipped."""
+
     options: SegmentSettings
 
     command = "segment"
@@ -50,7 +50,7 @@ class SegmentLayersJob(SetJob):
 
     @cached_property
     def runs(self) -> list[Run]:
-        """The run, or none for the published model, whose patients are nobody else's."""
+        """The run, or none for the published model, which saw none of a user's patients."""
         return [] if self._published else [Run(self.options.run)]
 
     @cached_property
@@ -62,7 +62,8 @@ class SegmentLayersJob(SetJob):
 
     @cached_property
     def _geometries(self) -> pd.Series:
-        return pd.Series(map(Geometry.of, self.source.table.to_dict("records")))
+        table = self.source.table
+        return pd.Series(map(Geometry.of, table.to_dict("records")), table.index)
 
     @cached_property
     def _seen(self) -> SeenPatients:
@@ -72,39 +73,52 @@ class SegmentLayersJob(SetJob):
         return [self.options.data] if self._published else [self.options.run, self.options.data]
 
     def inputs(self) -> dict[str, Any]:
-        self._refuse_unsuitable()
+        self._require_a_suitable_volume()
         model = checksum(self.options.run) if self._published else self.runs[0].identity
         return {"model": model, "data": self.source.identity}
 
-    def _refuse_unsuitable(self) -> None:
-        model, causes = self.model, {}
+    @cached_property
+    def _skip_reasons(self) -> dict[Geometry, str]:
+        """Why the model cannot read each of the set's unsuitable geometries."""
+        reasons = {}
         for geometry in self._geometries.unique():
             try:
-                model.frame(geometry)
+                self.model.frame(geometry)
             except Unsuitable as cause:
-                causes[geometry] = cause
-        if causes:
-            refused = self._geometries.isin(list(causes)).to_numpy()
-            first = self.source.table[refused].iloc[0]
-            geometry = Geometry.of(first.to_dict())
+                reasons[geometry] = str(cause)
+        return reasons
+
+    @cached_property
+    def _suitable(self) -> pd.Series:
+        return ~self._geometries.isin(list(self._skip_reasons))
+
+    def _describe_first_skipped(self) -> str:
+        position = self._suitable.idxmin()
+        geometry = self._geometries[position]
+        return (
+            f"The first is {self.source.table['id'][position]} ({geometry}). "
+            f"It {self._skip_reasons[geometry]}."
+        )
+
+    def _require_a_suitable_volume(self) -> None:
+        if not self._suitable.any():
             raise UserError(
-                f"{self.options.run} cannot read {refused.sum():,} of the {len(refused):,} volumes "
-                f"of {self.source.path}. Its scans are {model.geometry}.\n"
-                f"The first is {first['id']} ({geometry}). It {causes[geometry]}.\n"
-                "To segment the others, choose them with --where, such as pattern=volume."
+                f"{self.options.run} can read none of the {len(self._suitable):,} volumes of "
+                f"{self.source.path}. Its own scans are {self.model.geometry}.\n"
+                f"{self._describe_first_skipped()}"
             )
 
     def shard_count(self) -> int:
         return len(self.source.shard_counts)
 
     def plan(self) -> list[str]:
-        scans, model = self.source.table["scans"], self.model
+        scans = self.source.table["scans"][self._suitable].sum()
         lines = [
             self.source.describe(),
-            f"Seeking {', '.join(model.boundary_names)} in {scans.sum():,} B-scans.",
+            f"Seeking {', '.join(self.model.boundary_names)} in {scans:,} B-scans.",
         ]
-        sizes = [(*model.frame(one)[:2], one.rows, one.columns) for one in self._geometries]
-        if resampled := sum(size[:2] != size[2:] for size in sizes):
+        geometries = self._geometries[self._suitable]
+        if resampled := sum(self.model.frame(geometry).resamples for geometry in geometries):
             lines.append(
                 f"Volumes resampled to the model's scale: {resampled:,}. "
                 "Results are in their own pixels."
@@ -113,16 +127,23 @@ class SegmentLayersJob(SetJob):
 
     def _notes(self) -> list[str]:
         notes = run_notes(self.runs, self.options.other_cohort)
-        own = self.model.geometry
-        if not all(one.axial_um and one.lateral_um for one in [own, *self._geometries.unique()]):
+        if skipped := (~self._suitable).sum():
             notes.append(
-                "Where spacing is unknown, scans of the model's size are taken to have its scale."
+                f"Volumes that the model cannot read, listed in skipped.csv: {skipped:,}. "
+                f"{self._describe_first_skipped()}"
             )
-        drawn = np.flatnonzero(self.model.judged.any(dim=0).cpu()) * self.model.column_step
-        if drawn[-1] - drawn[0] < 0.9 * own.columns:
+        trained_on = self.model.geometry
+        geometries = [trained_on, *self._geometries[self._suitable].unique()]
+        if not all(geometry.axial_um and geometry.lateral_um for geometry in geometries):
             notes.append(
-                f"The model's labels cover columns {drawn[0]} to {drawn[-1]} of {own.columns}. "
-                "Beyond them its lines are unchecked, and the quality score does not look."
+                "Where the spacing of a scan or of the model is unknown, their scales are taken "
+                "to be alike. Results are in each scan's own pixels."
+            )
+        labelled = np.flatnonzero(self.model.judged.any(dim=0).cpu()) * self.model.column_step
+        if labelled[-1] - labelled[0] < 0.9 * trained_on.columns:
+            notes.append(
+                f"The model's labels cover columns {labelled[0]} to {labelled[-1]} of "
+                f"{trained_on.columns}. Beyond them, it measures only as far as it is sure."
             )
         return notes
 
@@ -136,39 +157,29 @@ class SegmentLayersJob(SetJob):
         table = self.source.shard_table(list(self.source.shard_counts)[index])
         self.model.to(pick_device(exact=True))
         with write_volume_shard(path) as shard:
-            for position, seen in zip(table.index, self._seen.among(table), strict=True):
-                shard.add(segmented(self.model, self.source.volume(position), seen))
+            for (position, row), seen in zip(
+                table.iterrows(), self._seen.among(table), strict=True
+            ):
+                geometry = Geometry.of(row)
+                try:
+                    self.model.frame(geometry)
+                except Unsuitable as cause:
+                    shard.skip(row["id"], f"the scan ({geometry}) {cause}")
+                else:
+                    shard.add(self.model.segment(self.source.volume(position), seen_by_model=seen))
 
     def finish(self, recipe: Recipe) -> None:
-        flagged = seen = 0
+        totals = dict.fromkeys(("scans", "flagged_scans", SEEN_BY_MODEL), 0)
         for part in self.parts():
             with open_shard(part) as file:
                 table = read_columns(file)
-            flagged, seen = (
-                flagged + table["flagged_scans"].sum(),
-                seen + table[SEEN_BY_MODEL].sum(),
+            for name in totals:  # a shard of skipped volumes has no columns
+                totals[name] += sum(table.get(name, ()))
+        notes = [f"Flagged: {totals['flagged_scans']:,} of {totals['scans']:,} B-scans."]
+        if totals[SEEN_BY_MODEL]:
+            notes.append(
+                "Volumes from training or validation patients, which `assess` leaves out of the "
+                f"errors: {totals[SEEN_BY_MODEL]:,}."
             )
-        notes = [f"Flagged: {flagged:,} of {self.source.table['scans'].sum():,} B-scans."]
-        if seen:
-            notes.append(f"Volumes of patients that the model has met, never scored: {seen:,}.")
         notes += self._notes()
         finish_volume_set(self.out, self.parts(), recipe, source=self.source, notes=notes)
-
-
-def segmented(model: LayerModel, volume: Volume, seen_by_model: bool = False) -> Volume:
-    """What a segmentation holds for one volume."""
-    assert volume.bscans is not None
-    turn = columns_in_turn(volume.order, volume.shape[2])
-    back = turn.argsort()
-    found = list(model.segment(volume.bscans.take(turn, axis=2), Geometry.of(volume.columns())))
-    scores, reasons = zip(
-        *(judge(scan.evidence, model.spec["usual"]) for scan in found), strict=True
-    )
-    return volume.segmented(
-        np.stack([scan.boundaries[:, back] for scan in found]),
-        model.boundary_names,
-        uncertainty=np.stack([scan.uncertainty[:, back] for scan in found]),
-        quality_score=np.array(scores, np.float32),
-        flag_reasons=reasons,
-        seen_by_model=seen_by_model,
-    )

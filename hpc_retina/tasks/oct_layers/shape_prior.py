@@ -16,6 +16,8 @@ _SWELLING, _SWELLING_PX = 0.25, 1.0  # by which any layer may differ, even if tr
 
 
 class Prior(NamedTuple):
+    """A Gaussian over the rows of K boundaries in M columns."""
+
     mean: np.ndarray
     """μ, (K, M) rows."""
     modes: np.ndarray

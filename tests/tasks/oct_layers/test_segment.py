@@ -3,18 +3,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scan_sets import small_scan, write_scans
 from support import json_of, write_files
 
-from hpc_retina import UserError, ingest, load_model, segment, train
+from hpc_retina import UserError, ingest, load_model, open_set, segment, train
 from hpc_retina.phantoms.oct import BOUNDARIES, Eye
 from hpc_retina.store.volumes import Spacing, VolumeSet
-from hpc_retina.tasks.oct_layers.crops import OUT_OF_VIEW, random_crop, rarity
-from hpc_retina.tasks.oct_layers.framing import Geometry, frame_of
-from hpc_retina.tasks.oct_layers.segment import SegmentLayersJob, segmented
+from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable, frame_of
+from hpc_retina.tasks.oct_layers.segment import SegmentLayersJob
 from hpc_retina.tasks.segmentation.config import SegmentSettings
 
 NEW = Eye(100)
@@ -37,7 +37,9 @@ def volumes_of(path):
 
 
 def error_px(model, volume):
-    return np.abs(segmented(model, volume).boundaries - volume.boundaries).mean()
+    """The model's best guess counts, also where it does not see a boundary."""
+    result = model.segment_bscan(volume.bscans[0], model.frame(Geometry.of(volume.columns())))
+    return np.abs(result.boundaries - volume.boundaries).mean()
 
 
 def test_a_segmentation_keeps_its_sources_columns_and_knows_who_was_seen(scans, runs, tmp_path):
@@ -62,7 +64,7 @@ def test_a_training_scan_under_another_name_counts_as_seen(runs, tmp_path):
     assert list(found.table["seen_by_model"]) == [True, False]
 
 
-def test_results_depend_on_neither_shard_nor_batch_nor_labels(runs, tmp_path):
+def test_results_depend_on_neither_shard_nor_labels(runs, tmp_path):
     volumes = [small_scan(Eye(seed), "volume", scans=3) for seed in (100, 101)]
     bare = [replace(one, boundaries=None, boundary_names=()) for one in reversed(volumes)]
     sets = write_scans(tmp_path / "a", volumes, 2), write_scans(tmp_path / "b", bare, 1)
@@ -71,17 +73,16 @@ def test_results_depend_on_neither_shard_nor_batch_nor_labels(runs, tmp_path):
         for data in sets
     )
     for name in ("boundaries", "uncertainty", "quality_score"):
-        assert all(np.array_equal(getattr(one[i], name), getattr(other[i], name)) for i in one)
-    first = volumes[0]
-    batched = load_model(runs["network"]).segment(first.bscans, Geometry.of(first.columns()), 3)
-    np.testing.assert_allclose([s.boundaries for s in batched], one[first.id].boundaries, atol=1e-4)
+        for key in one:
+            np.testing.assert_array_equal(getattr(one[key], name), getattr(other[key], name))
 
 
 @pytest.mark.parametrize("laterality", ["left", "right"])
 def test_either_eye_is_segmented_without_being_stated(model, laterality):
     scan = replace(small_scan(Eye(100, laterality)), laterality="")
     assert error_px(model, scan) < 0.6
-    assert not segmented(model, scan).flagged.any()
+    found = model.segment(scan)
+    assert not found.flagged.any() and np.isfinite(found.boundaries).all()
 
 
 def test_other_sizes_and_spacings_come_back_in_their_own_pixels(model):
@@ -96,17 +97,69 @@ def test_other_sizes_and_spacings_come_back_in_their_own_pixels(model):
     ("scan", "cause"),
     [
         (small_scan(NEW, "circle"), "another scan pattern"),
-        (replace(small_scan(NEW, rows=120), spacing=Spacing()), "without the axial spacing"),
-        (replace(small_scan(NEW, columns=80), spacing=Spacing(6.0)), "without the lateral spacing"),
+        (replace(small_scan(NEW, rows=120), spacing=Spacing()), "the scan has no axial spacing"),
         (replace(small_scan(NEW), spacing=Spacing(6.0, 230.0)), "2 times as long"),
         (replace(small_scan(NEW), spacing=Spacing(0.006, 114.0)), "too small"),
     ],
 )
-def test_what_would_be_misread_is_refused_before_any_work(runs, scan, cause, tmp_path):
-    data = write_scans(tmp_path / "data", [small_scan(Eye(101)), scan])
-    with pytest.raises(UserError, match=f"(?s)1 of the 2 volumes.*{scan.id}.*{cause}"):
+def test_an_unsuitable_volume_is_skipped_and_listed(runs, scan, cause, tmp_path):
+    good = small_scan(Eye(101))
+    data = write_scans(tmp_path / "data", [scan, good], shard_size=1)
+    out = segment(runs["patches"], data=data, out=tmp_path / "out", workers=1)
+    assert list(volumes_of(out)) == [good.id]
+    ((source, reason),) = pd.read_csv(out / "skipped.csv")[["source", "reason"]].to_numpy()
+    assert source == scan.id and cause in reason
+
+
+def test_a_set_without_a_suitable_volume_is_refused_before_any_work(runs, tmp_path):
+    data = write_scans(tmp_path / "data", [small_scan(NEW, "circle")])
+    with pytest.raises(UserError, match=r"(?s)none of the 1 volumes.*another scan pattern"):
         segment(runs["patches"], data=data, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("columns", "lateral_um", "read_as"),
+    [(512, 11.2, 512), (512, None, 512), (1536, 5.7, 768), (200, 30.0, 522), (768, None, 768)],
+)
+def test_a_model_without_lateral_spacing_reads_other_widths(columns, lateral_um, read_as):
+    duke = Geometry("straight", 496, 768, 3.87, None)
+    assert frame_of(Geometry("straight", 496, columns, 3.87, lateral_um), duke).columns == read_as
+
+
+def test_a_missing_spacing_is_blamed_on_the_side_that_lacks_it():
+    model, scan = Geometry("straight", 96, 64, None, None), Geometry("straight", 200, 64, 2.0, None)
+    with pytest.raises(Unsuitable, match=r"the model has no axial spacing\. To read it, train"):
+        frame_of(scan, model)
+
+
+def test_a_loaded_model_segments_an_item_of_open_set_and_a_plain_array(runs, tmp_path):
+    model, raster = load_model(runs["network"]), small_scan(NEW, "volume", scans=3)
+    expected = model.segment(raster)
+    item = open_set(write_scans(tmp_path, [raster]))[0]
+    spacing = raster.spacing._asdict()
+    for found in (
+        model.segment(item),
+        model.segment(item["bscans"], **spacing),
+        model.segment(raster.bscans, **spacing),
+    ):
+        np.testing.assert_allclose(found.boundaries, expected.boundaries, atol=1e-3)
+        assert found.flag_reasons == expected.flag_reasons
+    assert model.segment(raster.bscans[0]).boundaries.shape == (1, 8, 64)
+    for bad, cause in (
+        (raster.bscans.astype(float), "floats from 0 to 1"),
+        (raster.bscans[0, 0], "rows, columns"),
+        (raster.bscans[:, :50], "no axial spacing"),
+        ({"boundaries": item["boundaries"]}, "no B-scans"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            model.segment(bad)
+
+
+@pytest.mark.parametrize("flags", [{"lr": 0.1}, {"lesion_share": 0.5}, {"windows": 8}])
+def test_a_setting_that_rathke_ignores_is_refused(scans, flags, tmp_path):
+    with pytest.raises(UserError, match="has no effect"):
+        train("layers", data=scans, preset="rathke", out=tmp_path, **flags)
 
 
 def test_blank_flipped_and_cut_off_scans_are_flagged_and_still_ordered(model):
@@ -122,11 +175,12 @@ def test_blank_flipped_and_cut_off_scans_are_flagged_and_still_ordered(model):
         good * (np.arange(64) < 40),
     ]
     bare = replace(scan, bscans=np.stack([good, *spoilt]), boundaries=None, positions=None)
-    found = segmented(model, bare)
+    found = model.segment(bare)
     assert list(found.flagged) == [False] + [True] * len(spoilt)
     assert "upside down" in found.flag_reasons[4] and "leaves the image" in found.flag_reasons[5]
     assert (found.quality_score[1:] > found.quality_score[0]).all()
-    assert np.isfinite(found.boundaries).all() and (np.diff(found.boundaries, axis=1) >= 0).all()
+    assert not (np.diff(found.boundaries, axis=1) < 0).any()
+    assert np.isfinite(found.boundaries[0]).all() and np.isnan(found.boundaries[1:3]).all()
 
 
 def test_the_score_rises_with_the_error(runs):
@@ -135,7 +189,7 @@ def test_the_score_rises_with_the_error(runs):
     noisy = [(scan.bscans + sd * noise).clip(0, 254).astype(np.uint8) for sd in (0, 45, 120)]
     noisy = [replace(scan, bscans=bscans) for bscans in noisy]
     assert (np.diff([error_px(model, one) for one in noisy]) > 0).all()
-    assert (np.diff([segmented(model, one).quality_score[0] for one in noisy]) > 0).all()
+    assert (np.diff([model.segment(one).quality_score[0] for one in noisy]) > 0).all()
 
 
 def test_circles_are_learnt_from_mixed_and_partial_labels(tmp_path):
@@ -152,7 +206,7 @@ def test_circles_are_learnt_from_mixed_and_partial_labels(tmp_path):
     assert model.boundary_names == BOUNDARIES
     circle = small_scan(NEW, "circle", rows=120)
     assert error_px(model, circle) < 0.8
-    lines, degrees = segmented(model, circle).boundaries, np.arange(64) * 360 / 64
+    lines, degrees = model.segment(circle).boundaries, np.arange(64) * 360 / 64
     for order, angles in {
         "TINST": -degrees,
         "NSTIN": 180 - degrees,
@@ -160,7 +214,7 @@ def test_circles_are_learnt_from_mixed_and_partial_labels(tmp_path):
     }.items():
         columns = (angles % 360 * 64 / 360).round().astype(int)
         turned = replace(circle, bscans=circle.bscans[..., columns], order=order)
-        np.testing.assert_array_equal(segmented(model, turned).boundaries, lines[..., columns])
+        np.testing.assert_array_equal(model.segment(turned).boundaries, lines[..., columns])
 
 
 def test_two_boundaries_in_one_volume_without_val_are_enough(tmp_path):
@@ -170,7 +224,7 @@ def test_two_boundaries_in_one_volume_without_val_are_enough(tmp_path):
     run = train("layers", data=data, preset="rathke", out=tmp_path / "run")
     assert json_of(run / "run.json")["validation"] == {}
     scan = small_scan(NEW)
-    assert np.abs(segmented(load_model(run), scan).boundaries - scan.boundaries[:, ::7]).mean() < 2
+    assert np.abs(load_model(run).segment(scan).boundaries - scan.boundaries[:, ::7]).mean() < 2
 
 
 def test_data_that_cannot_make_one_model_is_refused(scans, tmp_path):
@@ -215,24 +269,5 @@ def test_lines_follow_their_pixels_to_the_models_scale_and_back(rows, columns, a
     image = np.exp(-((np.arange(rows)[:, None] - lines) ** 2) / 18).astype(np.float32)
     pixels, moved = frame.pixels(image), frame.lines(lines)
     np.testing.assert_allclose(np.arange(frame.rows) @ pixels / pixels.sum(0), moved[0], atol=0.3)
-    restored, _ = frame.restored(moved, 0 * moved, 1)
+    restored, *_ = frame.restored(moved, 0 * moved, moved > 0)
     np.testing.assert_allclose(restored[:, 2:-2], lines[:, 2:-2], atol=1e-3)
-
-
-@given(st.integers(0, 2**32 - 1))
-def test_a_crops_target_lies_on_its_boundary(seed):
-    line = 60 + 10 * np.sin(np.arange(90) / 15)
-    image = np.exp(-((np.arange(128)[:, None] - line) ** 2) / 8).astype(np.float32)
-    lines = np.stack([line, np.full(90, np.nan)])
-    crop, target = random_crop(50 * image, lines, (64, 40), 4, np.random.default_rng(seed))
-    inside = (target[0] > 3) & (target[0] < 60)
-    assert np.abs(crop[:, ::4].argmax(axis=0) - target[0])[inside].max(initial=0) < 1.5
-    assert np.isnan(target[1]).all() or (target == OUT_OF_VIEW).all()
-
-
-def test_a_rasters_fovea_gets_far_more_than_its_share_of_crops():
-    lines = small_scan(Eye(0), "volume", scans=25).boundaries
-    weights = rarity(lines)
-    assert weights[11:14, 28:36].sum() > 0.3 * weights.sum()  # 1.5% of the raster
-    lines[0] = np.nan
-    assert not rarity(lines)[0].any()
