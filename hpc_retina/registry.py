@@ -101,6 +101,7 @@ ASSESSMENTS = (
     "tasks.oct_thickness.config:THICKNESS_ASSESSMENT",
     "tasks.enhancement.config:ENHANCEMENT_ASSESSMENT",
     "tasks.synthesis.config:SYNTHESIS_ASSESSMENT",
+    "tasks.assessment.config:SEGMENTATION_ASSESSMENT",
 )
 """`assess` carries out the first of these that applies to its sets."""
 

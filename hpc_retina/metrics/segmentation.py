@@ -9,7 +9,7 @@ import math
 import numpy as np
 from skimage.morphology import skeletonize
 
-from hpc_retina.metrics.classification import auroc_of_counts, average_precision_of_counts
+from hpc_retina.metrics.classification import auroc_of_counts, average_precision_of_counts, ratio
 
 LEVELS = 256
 POSITIVE_FROM = 128
@@ -29,7 +29,7 @@ def skeleton_of(mask: np.ndarray) -> np.ndarray:
 def dice(first: np.ndarray, second: np.ndarray) -> float:
     """The Dice coefficient of two bool masks, or NaN if both are empty."""
     total = np.count_nonzero(first) + np.count_nonzero(second)
-    return _ratio(2 * np.count_nonzero(first & second), total)
+    return ratio(2 * np.count_nonzero(first & second), total)
 
 
 def centreline_dice(first: np.ndarray, second: np.ndarray) -> float:
@@ -69,9 +69,9 @@ def pooled_overlap(counts: np.ndarray) -> dict[str, float]:
     false, true = counts[:, POSITIVE_FROM:].sum(axis=1)
     drawn = counts[1].sum()
     return {
-        "dice": _ratio(2 * true, true + false + drawn),
-        "sensitivity": _ratio(true, drawn),
-        "precision": _ratio(true, true + false),
+        "dice": ratio(2 * true, true + false + drawn),
+        "sensitivity": ratio(true, drawn),
+        "precision": ratio(true, true + false),
     }
 
 
@@ -82,7 +82,3 @@ def pooled_ranking(counts: np.ndarray) -> dict[str, float]:
         "auroc": auroc_of_counts(positives, negatives),
         "aupr": average_precision_of_counts(positives, negatives),
     }
-
-
-def _ratio(part: float, whole: float) -> float:
-    return float(part / whole) if whole else math.nan

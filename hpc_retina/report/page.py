@@ -43,14 +43,21 @@ def picture_uri(picture: np.ndarray) -> str:
     return png_uri(buffer.getvalue())
 
 
+def photograph_uri(picture: np.ndarray) -> str:
+    """As JPEG, which makes a page of many photographs a sixth of the size."""
+    buffer = io.BytesIO()
+    Image.fromarray(picture).save(buffer, "JPEG", quality=88, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
 def save_pdf(figure: Figure, path: Path) -> None:
-    """With the embedded fonts that journals ask for."""
+    """Save a figure as PDF, with the embedded fonts that journals ask for."""
     with atomic_write(path) as scratch, rc_context({"pdf.fonttype": 42}):
         figure.savefig(scratch, format="pdf")
 
 
 def figure_uri(figure: Figure, pdf: Path | None = None) -> str:
-    """With `pdf`, the figure is also saved there."""
+    """A figure as a data URI. With `pdf`, it is also saved there."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=150)
     if pdf:
@@ -60,4 +67,6 @@ def figure_uri(figure: Figure, pdf: Path | None = None) -> str:
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    write_text(path, _TEMPLATES.get_template(template).render(**values))
+    """Render `template`, a path within the package. A click enlarges any picture on the page."""
+    page = _TEMPLATES.get_template(template).render(**values)
+    write_text(path, page.replace("<img ", '<img tabindex="0" '))

@@ -4,6 +4,8 @@ from hpc_retina.metrics.bootstrap import Estimate
 
 _WORDS = {
     "auroc": "AUROC",
+    "aupr": "AUPR",
+    "dice": "Dice",
     "psnr": "PSNR",
     "ssim": "SSIM",
     "clahe": "CLAHE",

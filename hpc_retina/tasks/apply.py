@@ -58,17 +58,13 @@ def read_batches(source: ImageSet, shard: int, batch_size: int) -> Iterator[Batc
         yield Batch(images, np.stack([source.mask(position) for position in rows.index]), rows)
 
 
-class AppliesRun(Job, Generic[ModelT]):
-    """A job whose settings name a `run`, and a set of photographs as `data`."""
+class UsesRun(Job, Generic[ModelT]):
+    """A job whose settings name a `run`."""
 
     options: Any
     capability: type[ModelT]
     """The base class of the models that the command can apply."""
     uses_torch = True
-
-    @cached_property
-    def source(self) -> ImageSet:
-        return ImageSet(self.options.data, self.options.where)
 
     @cached_property
     def run(self) -> Run:
@@ -83,6 +79,17 @@ class AppliesRun(Job, Generic[ModelT]):
     def model_on_device(self) -> ModelT:
         return self.model.to(pick_device(exact=True))
 
+    def check(self, model: ModelT) -> None:
+        """Refuse an input that `model` cannot be applied to."""
+
+
+class AppliesRun(UsesRun[ModelT]):
+    """A job that applies its run to the set of photographs that its settings name as `data`."""
+
+    @cached_property
+    def source(self) -> ImageSet:
+        return ImageSet(self.options.data, self.options.where)
+
     @cached_property
     def seen_patients(self) -> SeenPatients:
         return SeenPatients(self.source, [self.run], self.options.other_cohort)
@@ -90,9 +97,6 @@ class AppliesRun(Job, Generic[ModelT]):
     def inputs(self) -> dict[str, Any]:
         self.check(self.model)
         return {"model": self.run.identity, "data": self.source.identity}
-
-    def check(self, model: ModelT) -> None:
-        """Refuse a set that `model` cannot be applied to."""
 
 
 class DerivedSetJob(SetJob):
@@ -115,6 +119,10 @@ class DerivedSetJob(SetJob):
     def prediction_names(self) -> Sequence[str]:
         """The masks that `transform` adds."""
         return ()
+
+    def conclude(self) -> list[str]:
+        """Write any further files from the shards, and return sentences for the set's summary."""
+        return []
 
     def shard_count(self) -> int:
         return len(self.source.shard_counts)
@@ -152,4 +160,5 @@ class DerivedSetJob(SetJob):
             shard.add(images[number], batch.masks[number], row, annotations, predictions)
 
     def finish(self, recipe: Recipe) -> None:
-        finish_set(self.out, self.parts(), recipe, **inherited_facts(self.source, self.out))
+        facts = inherited_facts(self.source, self.out)
+        finish_set(self.out, self.parts(), recipe, notes=self.conclude(), **facts)

@@ -20,7 +20,10 @@ def assess(sets: str | Path | Sequence[str | Path], **options: Any) -> Path:
     holds = _holds(checked)
     chosen = next((spec for spec in specs if spec.applies(checked, holds)), None)
     if chosen is None:
-        raise UserError("Give --reference for a synthetic set, or --input for an enhanced one.")
+        raise UserError(
+            "Give --reference for a synthetic set, or --input for an enhanced one.\n"
+            "To measure vessels or lesions, run `segment` on the set first."
+        )
     if len(checked.sets) > 1 and not chosen.several_sets:
         raise UserError(f"{checked.sets[0]} is {chosen.subject}. Assess one such set at a time.")
     for name in sorted(checked.model_fields_set - chosen.flags.model_fields.keys()):
@@ -35,8 +38,13 @@ def _holds(options: AssessSettings) -> str:
     """What the sets hold, as far as their folders show: their jobs may still be queued."""
     for path in filter(None, [*options.sets, options.reference]):
         if (path / SET).is_file():
-            return "photographs" if read_versioned(path / SET, "set")["kind"] == "images" else "oct"
+            manifest = read_versioned(path / SET, "set")
+            if manifest["kind"] != "images":
+                return "oct"
+            return "segmented photographs" if manifest["predictions"] else "photographs"
         if recipe := read_recipe(path):
-            is_oct = recipe["command"] == "segment" or recipe["settings"].get("modality") == "oct"
-            return "oct" if is_oct else "photographs"
+            modality = recipe["settings"].get("modality")
+            if recipe["command"] == "segment":
+                return "segmented photographs" if modality == "fundus" else "oct"
+            return "oct" if modality == "oct" else "photographs"
     return "photographs" if options.reference or options.input else "oct"

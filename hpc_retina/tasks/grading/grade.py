@@ -1,7 +1,7 @@
-"""`grade`: a class for every image of a set, and scores on patients that the model never met."""
+"""`grade`: a class for every photograph, and scores on the patients that the model has not seen."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,123 +9,194 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hpc_retina.builtin import display_name
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import METRICS, REPORT, TableJob
 from hpc_retina.errors import UserError
-from hpc_retina.metrics.bootstrap import by_patient
-from hpc_retina.metrics.classification import Agreement
-from hpc_retina.report.wording import interval, title
+from hpc_retina.ingest.archives import Unusable
+from hpc_retina.ingest.fundus.reading import read_photograph
+from hpc_retina.ingest.sources import Reader
 from hpc_retina.store.formats import write_versioned
+from hpc_retina.store.pictures import thumbnail
 from hpc_retina.store.runs import Run
-from hpc_retina.store.sets import ImageSet, unknown_patients_notes
-from hpc_retina.store.tables import class_name, labelled, write_csv
-from hpc_retina.tasks.apply import AppliesRun, read_batches
+from hpc_retina.store.sets import ImageSet
+from hpc_retina.store.shards import open_shard, read_columns
+from hpc_retina.store.tables import PREDICTED, labelled, write_csv
+from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs, read_batches
+from hpc_retina.tasks.files import FilesJob, Row
 from hpc_retina.tasks.grading.config import GradeSettings
 from hpc_retina.tasks.grading.networks import Grader
-from hpc_retina.tasks.grading.report import write_grading_report
+from hpc_retina.tasks.grading.report import PICTURE_PX, Predictions, write_grading_report
+from hpc_retina.tasks.grading.scores import Scores
+from hpc_retina.tasks.source_photograph import SourceFile, SourcePhotograph
 
 GRADES = "grades.csv"
+_IDENTIFYING = ("patient", "patient_known", "fingerprint", "split")
 _BATCH = 16
+_MAX_ENLARGEMENT = 1.5
 
 
 def grade(run: str | Path, **options: Any) -> Path:
-    """Grade the set `data` into the folder `out`. Keywords are the command's flags."""
-    return launch(GradeJob(GradeSettings.check({"run": run, **options})))
+    """Grade the set `data`, or `files`, into the folder `out`. Keywords are the command's flags."""
+    checked = GradeSettings.check({"run": run, **options})
+    if checked.files:
+        return launch(GradeFilesJob(checked))
+    return launch(GradedSetJob(checked) if checked.save_set else GradeJob(checked))
 
 
 def check_size(run: Run, images: ImageSet) -> None:
     """Enlarged images look blurred to a grader, which would call them poor."""
-    if images.size < run.manifest["size"]:
+    if images.size < (size := run.manifest["size"]):
         raise UserError(
-            f"{images.path} holds {images.size} px images, and the grader {run.path} was trained "
-            f"at {run.manifest['size']} px.\n"
-            f"Ingest at that size, or train with --size {images.size}."
+            f"{images.path} holds {images.size} px images, and the grader "
+            f"{display_name(run.path)} was trained at {size} px.\n"
+            f"Ingest with --size {size}, or train a grader with --size {images.size}."
         )
 
 
-@dataclass
-class GradeJob(AppliesRun[Grader], TableJob):
-    options: GradeSettings
+def _grades(
+    model: Grader, images: Sequence[np.ndarray], fields: Sequence[np.ndarray]
+) -> pd.DataFrame:
+    """The columns `predicted` and `p_<class>`."""
+    probabilities = model.probabilities(images, fields)
+    grades = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in model.class_names])
+    grades.insert(0, "predicted", np.array(model.classes)[probabilities.argmax(axis=1)])
+    return grades
+
+
+class _GradesSet(AppliesRun[Grader]):
+    """What the jobs that grade a set share: the table, the scores and the report."""
 
     command = "grade"
     capability = Grader
-    manifest = "grading.json"
-
-    @property
-    def _names(self) -> list[str]:
-        return [class_name(self.model.target, label) for label in self.model.classes]
 
     def check(self, model: Grader) -> None:
         check_size(self.run, self.source)
+
+    def write_results(self, shards: Iterable[pd.DataFrame]) -> dict[str, Any]:
+        """`shards` hold the `_grades` of each shard of the source. Returns the facts to record."""
+        source, model, predictions = self.source, self.model, Predictions(self.model)
+        with_labels = []
+
+        def pieces() -> Iterator[pd.DataFrame]:
+            for shard, grades in zip(source.shard_counts, shards, strict=True):
+                table = source.shard_table(shard)
+                grades = grades.set_axis(table.index)
+                predictions.add(grades, table["id"])
+                if model.target in table and (used := labelled(table[model.target])).any():
+                    people = table.filter(items=_IDENTIFYING).assign(label=table[model.target])
+                    with_labels.append(people.join(grades)[used])
+                yield table[["id"]].join(grades)
+
+        write_csv(self.out / GRADES, pieces())
+        summary = [f"{self.out / GRADES}: {predictions.describe()}", *predictions.warnings()]
+        scores = Scores(model, pd.concat(with_labels), self.seen_patients) if with_labels else None
+        if scores:
+            write_versioned(self.out / METRICS, "result", scores.metrics)
+            summary += scores.summary()
+        pictures = {at: thumbnail(source.image(at), PICTURE_PX) for at in predictions.shown()}
+        write_grading_report(self.out / REPORT, predictions, pictures, scores)
+        return {"kind": "grading", "count": predictions.total, "summary": summary}
+
+
+@dataclass
+class GradeJob(_GradesSet, TableJob):
+    """Grades a set into a table and a report."""
+
+    options: GradeSettings
+
+    manifest = "grading.json"
 
     def sources(self) -> list[ImageSet]:
         return [self.source]
 
     def measure(self, source: int, shard: int) -> pd.DataFrame:
-        table = self.source.shard_table(shard)
         batches = read_batches(self.source, shard, _BATCH)
-        odds = np.concatenate([self.model_on_device.probabilities([*b.images]) for b in batches])
-        return pd.DataFrame(
-            {
-                "id": table["id"].to_numpy(),
-                "predicted": np.array(self.model.classes)[odds.argmax(axis=1)],
-                **{f"p_{name}": odds[:, index] for index, name in enumerate(self._names)},
-            }
-        )
+        return pd.concat(_grades(self.model_on_device, [*b.images], [*b.masks]) for b in batches)
 
     def conclude(self) -> dict[str, Any]:
-        target, classes = self.model.target, self.model.classes
-        met, found = self.seen_patients, Counter[Any]()
-        known: list[pd.DataFrame] = []
+        return self.write_results(self.measured())
 
-        def pieces() -> Iterator[pd.DataFrame]:
-            for shard, rows in zip(self.source.shard_counts, self.measured(), strict=True):
-                table = self.source.shard_table(shard).reset_index(drop=True)
-                found.update(rows["predicted"])
-                if target in table and (used := labelled(table[target])).any():
-                    people = table.filter(
-                        items=["patient", "patient_known", "fingerprint", "split"]
-                    )
-                    people = people.assign(label=table[target], met=met.among(table))
-                    known.append(people.join(rows.filter(regex="^p_"))[used])
-                yield rows
 
-        write_csv(self.out / GRADES, pieces())
-        counts = {name: found[label] for name, label in zip(self._names, classes, strict=True)}
-        predicted = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-        summary = [f"{self.out / GRADES}: {target} of {found.total():,} images ({predicted})."]
-        metrics = None
-        if known:
-            metrics = self._score(pd.concat(known))
-            write_versioned(self.out / METRICS, "result", metrics)
-            summary += metrics["notes"]
-            summary += [f"{title(n)}: {interval(e)}" for n, e in metrics["scores"].items()]
-        write_grading_report(self.out / REPORT, target, counts, metrics)
-        return {"kind": "grading", "count": found.total(), "summary": summary}
+@dataclass
+class GradedSetJob(_GradesSet, DerivedSetJob):
+    """Also copies the set, with the columns `predicted_<target>` and `predicted_<target>_p_*`."""
 
-    def _score(self, rows: pd.DataFrame) -> dict[str, Any]:
-        model, met, table = self.model, rows["met"], rows[~rows["met"]]
-        facts = {
-            "target": model.target,
-            "images": len(table),
-            "patients": table["patient"].nunique(),
-            "left_out": int(met.sum()),
+    options: GradeSettings
+
+    changes_images = False
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        """The set's name for each column of `_grades`."""
+        column = PREDICTED + self.model.target
+        names = [f"p_{name}" for name in self.model.class_names]
+        return {"predicted": column} | {
+            name: f"{column}_{name}".replace("/", "_") for name in names
         }
-        notes = [
-            f"Scored on {len(table):,} labelled images of {facts['patients']:,} patients.",
-            *self.seen_patients.notes(rows),
-            *unknown_patients_notes([table]),
+
+    def transform(self, batch: Batch) -> Outputs:
+        grades = _grades(self.model_on_device, [*batch.images], [*batch.masks])
+        return Outputs(columns={new: grades[old].tolist() for old, new in self._columns.items()})
+
+    def conclude(self) -> list[str]:
+        results = self.write_results(map(self._stored_grades, self.parts()))
+        return [
+            *results["summary"],
+            f"The predictions are the column {self._columns['predicted']}.",
         ]
-        if not len(table):
-            return {**facts, "notes": notes, "scores": {}}
-        odds = table[[f"p_{name}" for name in self._names]].to_numpy()
-        agreement = Agreement(table["label"].tolist(), odds, model.classes)
-        if unlearnt := [label for label in agreement.classes if label not in model.classes]:
-            notes.append(f"The grader never learnt {unlearnt}; those images count as errors.")
-        return {
-            **facts,
-            "notes": notes,
-            "scores": by_patient(table["patient"], agreement.scores),
-            "classes": [class_name(model.target, label) for label in agreement.classes],
-            "confusion": agreement.confusion().tolist(),
-        }
+
+    def _stored_grades(self, shard: Path) -> pd.DataFrame:
+        with open_shard(shard) as file:
+            return read_columns(file)[list(self._columns.values())].set_axis(
+                list(self._columns), axis=1
+            )
+
+    def summary(self) -> list[str]:
+        return [*super().summary(), f"Report: {self.out / REPORT}"]
+
+
+@dataclass
+class GradeFilesJob(FilesJob[Grader]):
+    """Grades the photographs of `--files`."""
+
+    options: GradeSettings
+
+    command = "grade"
+    capability = Grader
+    table = GRADES
+
+    def decode_size(self) -> int:
+        return self.model.size
+
+    def process(self, photo: SourceFile) -> Row:
+        model = self.model_on_device
+        if photo.field_width * _MAX_ENLARGEMENT < model.size:
+            raise Unusable(
+                f"its retina is only {photo.field_width:.0f} px wide, and the grader needs about "
+                f"{model.size}"
+            )
+        image, fov = photo.crop(model.size)
+        row: dict[Any, Any] = _grades(model, [image], [fov]).to_dict("records")[0]
+        name = model.class_names[model.classes.index(row["predicted"])]
+        return {"predicted": row["predicted"], "predicted_name": name, **row}
+
+    def conclude(self) -> list[str]:
+        predictions = Predictions(self.model)
+        for rows in self.rows():
+            predictions.add(rows, rows["source"])
+        shown = {self.listing.images[number]: number for number in predictions.shown()}
+        pictures = {}
+        with closing(Reader()) as reader:
+            for entry, data in reader.in_order(list(shown)):
+                if isinstance(data, bytes):
+                    photograph, field = read_photograph(data, PICTURE_PX)
+                    pictures[shown[entry]] = SourcePhotograph(photograph.image, field).crop(
+                        PICTURE_PX
+                    )[0]
+        write_grading_report(self.out / REPORT, predictions, pictures, None)
+        return [
+            f"Predicted {predictions.describe()}",
+            *predictions.warnings(),
+            f"Report: {self.out / REPORT}",
+        ]

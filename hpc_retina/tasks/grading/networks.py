@@ -1,6 +1,7 @@
-"""A grader is features and one linear layer."""
+"""The graders' networks. Each extracts features, and one linear layer classifies them."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hpc_retina.errors import UserError
 from hpc_retina.nn.attention import ChannelAttention
 from hpc_retina.nn.dinov2 import Dinov2
+from hpc_retina.nn.filters import fine_detail
 from hpc_retina.store.pictures import resize
+from hpc_retina.store.resampling import resize_photograph
+from hpc_retina.store.tables import class_name
+from hpc_retina.tasks.source_photograph import Picture, SourcePhotograph, require_uint8_picture
 from hpc_retina.training.classes import Label
 from hpc_retina.training.devices import channels_last, to_unit
 from hpc_retina.training.method import Model
-from hpc_retina.training.precision import mixed_precision
+from hpc_retina.training.precision import FLOAT32, Precision, feature_precision, mixed_precision
 
 
 class Grader(Model):
+    """A classifier of photographs into the `classes` of the label column `target`."""
+
     head: nn.Linear
 
     def __init__(self, size: int, target: str, classes: Sequence[Label], **spec: Any) -> None:
         super().__init__(size=size, target=target, classes=classes, **spec)
         self.size, self.target, self.classes = size, target, list(classes)
+
+    @property
+    def class_names(self) -> list[str]:
+        return [class_name(self.target, label) for label in self.classes]
 
     def features(self, images: Tensor) -> Tensor:
         """(N, 3, size, size) in [0, 1] to (N, F)."""
@@ -33,16 +45,38 @@ class Grader(Model):
         logits: Tensor = self.head(self.features(images))
         return logits
 
+    def grade(self, picture: Picture) -> dict[str, float]:
+        """Each class's probability for a camera's photograph: a path, PIL image or uint8 array."""
+        image, _ = SourcePhotograph.of(picture, self.size).crop(self.size)
+        return dict(zip(self.class_names, self.probabilities([image])[0].tolist(), strict=True))
+
     @torch.no_grad()
-    def probabilities(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
-        """(N, classes), for uint8 (S, S, 3) pictures of any size."""
-        images = np.stack([resize(picture, self.size) for picture in pictures])
-        logits = self(to_unit(images, self.device).permute(0, 3, 1, 2))
+    def probabilities(
+        self, pictures: Sequence[np.ndarray], fields: Sequence[np.ndarray] | None = None
+    ) -> np.ndarray:
+        """(N, classes), for a set's uint8 (S, S, 3) images and their bool (S, S) fields of view."""
+        for picture in map(require_uint8_picture, pictures):
+            if picture.shape != (len(picture), len(picture), 3):
+                raise UserError(
+                    f"A set's image has the shape (S, S, 3), not {picture.shape}.\n"
+                    "For a camera's photograph, call model.grade(picture)."
+                )
+        if fields is None:
+            images = [resize(picture, self.size) for picture in pictures]
+        else:
+            images = [
+                resize_photograph(*pair, self.size) for pair in zip(pictures, fields, strict=True)
+            ]
+        with self.inference_precision().applied():
+            logits = self(to_unit(np.stack(images), self.device).permute(0, 3, 1, 2))
         return np.asarray(logits.double().softmax(dim=1).cpu().numpy())
+
+    def inference_precision(self) -> Precision:
+        return FLOAT32
 
 
 class Dinov2Grader(Grader):
-    """Reads four depths: blur and glare show in early layers, which the last one abstracts from."""
+    """DINOv2's features at four depths. Blur and glare show best in its early layers."""
 
     architecture = "dinov2-grader"
 
@@ -60,6 +94,9 @@ class Dinov2Grader(Grader):
         self.register_buffer("spread", torch.ones(count))
         self.head = nn.Linear(count, len(classes))
         nn.init.zeros_(self.head.weight)
+
+    def inference_precision(self) -> Precision:
+        return feature_precision(self.device)
 
     @mixed_precision
     def features(self, images: Tensor) -> Tensor:
@@ -80,6 +117,8 @@ class Dinov2Grader(Grader):
 
 
 class Bottleneck(nn.Module):
+    """A ResNet bottleneck block with channel attention."""
+
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         outputs = 4 * width
@@ -106,7 +145,7 @@ def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.
 
 
 class ResNetGrader(Grader):
-    """With width 64 and blocks 3, 4, 6, 3, this is ResNet-50 with efficient channel attention."""
+    """A ResNet with efficient channel attention. Width 64 and blocks 3, 4, 6, 3 is ResNet-50."""
 
     architecture = "eca-resnet-grader"
 
@@ -128,4 +167,35 @@ class ResNetGrader(Grader):
     @mixed_precision
     def features(self, images: Tensor) -> Tensor:
         maps: Tensor = self.layers((images * 2 - 1).contiguous(memory_format=torch.channels_last))
+        return maps.mean((2, 3))
+
+
+class ContrastGrader(Grader):
+    """A small network for image quality, which sees the local contrast beside the colours.
+
+    Contrast shows where the vessels are visible, whatever the colour of the eye or the camera.
+    """
+
+    architecture = "contrast-grader"
+
+    def __init__(self, size: int, target: str, classes: Sequence[Label], width: int) -> None:
+        super().__init__(size, target, classes, width=width)
+        widths = [5, width, 2 * width, 4 * width, 4 * width, 8 * width]
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise(widths):
+            layers += [_convolution(inputs, outputs, 3, stride=2), nn.ReLU()]
+        self.layers = nn.Sequential(*layers)
+        self.head = nn.Linear(widths[-1], len(classes))
+        channels_last(self)
+
+    def features(self, images: Tensor) -> Tensor:
+        field = (images.amax(dim=1, keepdim=True) > 0).float()
+        planes = torch.cat(
+            [images * 2 - 1, (20 * fine_detail(images, field)).asinh(), field], dim=1
+        )
+        return self._pooled(planes.contiguous(memory_format=torch.channels_last))
+
+    @mixed_precision
+    def _pooled(self, planes: Tensor) -> Tensor:
+        maps: Tensor = self.layers(planes)
         return maps.mean((2, 3))

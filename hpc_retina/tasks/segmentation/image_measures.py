@@ -1,13 +1,13 @@
 """One photograph's row of measures, from its masks of vessels, lesions and the optic disc."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 from scipy import ndimage
 
 from hpc_retina.config.masks import MaskKind
+from hpc_retina.metrics.classification import ratio
 from hpc_retina.metrics.segmentation import as_mask
 from hpc_retina.tasks.segmentation.vessel_measures import (
     EIGHT_NEIGHBOURS,
@@ -17,7 +17,6 @@ from hpc_retina.tasks.segmentation.vessel_measures import (
     measure_vessels,
 )
 
-EMPTY_REASONS = "empty_reasons"
 _DISC_MEASURES = ("disc_x_fw", "disc_y_fw", "disc_diameter_fw", "eye_side")
 
 # These lengths are in field widths.
@@ -27,53 +26,66 @@ _MIN_DISC_OFFSET = 0.12
 """A disc that is nearer to the middle than this says nothing about the eye's side."""
 _MAX_SHARE_AT_RIM = 0.03
 
+_MEANINGS = {
+    "vessel_density": "The share of the field of view that is vessel.",
+    "vessel_length_fw": "The total length of the centrelines, in field widths.",
+    "branch_points": "The number of forks and crossings.",
+    "vessel_calibre_fw": "The mean width along the centrelines, in field widths.",
+    "vessel_calibre_dd": "The mean width along the centrelines, in disc diameters.",
+    "vessel_tortuosity": "Arc length over chord length between branch points. 1 is straight.",
+    "fractal_dimension": "How fully the centrelines fill the field: 1 is a line, and 2 an area.",
+    "largest_tree_share": "The share of the length that is in the largest connected tree.",
+    "disc_connected_share": "The share of the length that is connected to the optic disc.",
+    "disc_x_fw": "How far the disc lies to the right of the field's centre, in field widths.",
+    "disc_y_fw": "How far the disc lies below the field's centre, in field widths.",
+    "disc_diameter_fw": "The diameter of a circle of the disc's area, in field widths.",
+    "_count": "The number of separate regions.",
+    "_field_share": "The share of the field of view that is marked.",
+    "_area_da": "The area that is marked, in disc areas.",
+}
 
-def measure_image(
+
+def meaning_of(column: str) -> str:
+    """A sentence that says what a column of numbers holds, or "" if it is not a measure."""
+    return next((text for ending, text in _MEANINGS.items() if column.endswith(ending)), "")
+
+
+def measure_masks(
     masks: Mapping[str, np.ndarray], kinds: Mapping[str, MaskKind], fov: np.ndarray
-) -> dict[str, float | str]:
-    """The measures of `masks`, which are bool or uint8 probabilities, inside the bool `fov`.
-
-    A measure that cannot be taken is NaN, and the last value, `EMPTY_REASONS`, says why.
-    """
-    named = {
-        kind: [name for name in masks if kinds[name] == kind]
-        for kind in ("vessels", "disc", "lesion", "other")
-    }
-    disc_name = next((name for name in named["disc"] if not _is_cup(name)), None)
+) -> Measures:
+    """The measures of one photograph's `masks`, bool or uint8 probabilities, inside its `fov`."""
+    vessel_names = [name for name in masks if kinds[name] == "vessels"]
+    disc_name = next((name for name in masks if kinds[name] == "disc" and not _is_cup(name)), None)
     measures, disc = Measures(), None
+    no_disc = "there is no optic disc mask (segment with builtin:lesions too)"
     if disc_name:
         disc = _measure_disc(measures, as_mask(masks[disc_name]) & fov, fov)
-    no_disc = measures.reasons.get("disc_diameter_fw", "")
-    if not disc_name:
-        no_disc = "the set has no optic disc mask (segment it with builtin:lesions too)"
+        no_disc = measures.reasons.get("disc_diameter_fw", "")
+    diameter = disc.diameter if disc and not no_disc else math.nan
 
-    def add_with_disc(name: str, value: float, power: int, unit: float = 1) -> None:
-        """`value` over the `power` of the disc's diameter, both in pixels."""
-        if no_disc or not disc:
-            measures.leave_empty([name], no_disc)
-        else:
-            measures.values[name] = value / (unit * disc.diameter**power)
+    def add(name: str, value: float, reason_if_empty: str) -> None:
+        measures.values[name] = value
+        if math.isnan(value):
+            measures.reasons[name] = reason_if_empty
 
-    for name in named["vessels"]:
-        prefix = "" if name == "vessels" or len(named["vessels"]) == 1 else f"{name}_"
+    for name in vessel_names:
+        prefix = "" if name == "vessels" or len(vessel_names) == 1 else f"{name}_"
         vessels = measure_vessels(masks[name], fov, disc)
-        measures.values |= {prefix + key: value for key, value in vessels.values.items()}
-        measures.reasons |= {prefix + key: reason for key, reason in vessels.reasons.items()}
         if not disc:
-            measures.leave_empty([f"{prefix}disc_connected_share"], no_disc)
-        if reason := vessels.reasons.get("vessel_calibre_fw"):
-            measures.leave_empty([f"{prefix}vessel_calibre_dd"], reason)
-        else:
-            pixels = float(vessels.values["vessel_calibre_fw"]) * field_width(fov)
-            add_with_disc(f"{prefix}vessel_calibre_dd", pixels, power=1)
-    for name in [*named["lesion"], *named["other"], *filter(_is_cup, named["disc"])]:
+            vessels.reasons["disc_connected_share"] = no_disc
+        for key, value in vessels.values.items():
+            add(prefix + key, float(value), vessels.reasons.get(key, ""))
+        calibre = float(vessels.values["vessel_calibre_fw"]) * field_width(fov) / diameter
+        add(
+            f"{prefix}vessel_calibre_dd", calibre, vessels.reasons.get("vessel_calibre_fw", no_disc)
+        )
+    for name in (name for name in masks if name not in (disc_name, *vessel_names)):
         mask = as_mask(masks[name]) & fov
         area = np.count_nonzero(mask)
-        if kinds[name] != "disc":
-            measures.values[f"{name}_count"] = ndimage.label(mask, EIGHT_NEIGHBOURS)[1]
-        measures.values[f"{name}_field_share"] = area / max(np.count_nonzero(fov), 1)
-        add_with_disc(f"{name}_area_da", area, power=2, unit=math.pi / 4)
-    return {**measures.values, EMPTY_REASONS: _describe_reasons(measures.reasons)}
+        measures.values[f"{name}_count"] = ndimage.label(mask, EIGHT_NEIGHBOURS)[1]
+        add(f"{name}_field_share", ratio(area, np.count_nonzero(fov)), "the field of view is empty")
+        add(f"{name}_area_da", area / (math.pi * diameter**2 / 4), no_disc)
+    return measures
 
 
 def _is_cup(name: str) -> bool:
@@ -105,10 +117,3 @@ def _measure_disc(measures: Measures, mask: np.ndarray, fov: np.ndarray) -> Disc
     if np.mean(~inner[piece]) > _MAX_SHARE_AT_RIM:
         measures.leave_empty(["disc_diameter_fw"], "the edge of the field cuts the optic disc")
     return disc
-
-
-def _describe_reasons(reasons: Mapping[str, str]) -> str:
-    columns = defaultdict(list)
-    for name, reason in reasons.items():
-        columns[reason].append(name)
-    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in columns.items())

@@ -5,6 +5,7 @@ field of view (`_fw`) and in disc diameters (`_dd`). docs/vessel-measures.md def
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from skimage import draw
 from hpc_retina.metrics.segmentation import as_mask
 from hpc_retina.tasks.segmentation.centrelines import Centrelines, trace_centrelines
 
+EMPTY_REASONS = "empty_reasons"
 EIGHT_NEIGHBOURS = np.ones((3, 3))
 
 _AMOUNTS = ("vessel_density", "vessel_length_fw", "branch_points")
@@ -47,6 +49,14 @@ class Measures:
         for name in names:
             self.values[name], self.reasons[name] = math.nan, reason
 
+    def row(self) -> dict[str, float | str]:
+        """The values and then, as `EMPTY_REASONS`, the reasons in one text."""
+        names = defaultdict(list)
+        for name, reason in self.reasons.items():
+            names[reason].append(name)
+        text = "; ".join(f"{', '.join(group)}: {reason}" for reason, group in names.items())
+        return {**self.values, EMPTY_REASONS: text}
+
 
 @dataclass(frozen=True)
 class Disc:
@@ -59,7 +69,7 @@ class Disc:
 
 def field_width(fov: np.ndarray) -> int:
     """The longer side, in pixels, of the box around a bool field of view."""
-    return max(int(np.ptp(fov.any(axis).nonzero()[0])) + 1 for axis in (0, 1))
+    return max(len(np.trim_zeros(fov.any(axis))) for axis in (0, 1))
 
 
 def measure_vessels(vessels: np.ndarray, fov: np.ndarray, disc: Disc | None = None) -> Measures:

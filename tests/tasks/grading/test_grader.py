@@ -1,15 +1,20 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import accuracy_score
+from PIL import Image
+from sklearn.metrics import accuracy_score, f1_score, precision_score, recall_score, roc_auc_score
 from support import json_of, table_of, write_files
 
-from hpc_retina import UserError, generate, grade, ingest, load_model, train
+from hpc_retina import UserError, generate, grade, ingest, load_model, open_set, train
 from hpc_retina.nn.dinov2 import Dinov2, published_shape
+from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.tasks.grading.faults import sharpness, simulate_faults
 from hpc_retina.tasks.grading.networks import ResNetGrader
+from hpc_retina.tasks.grading.scores import Scores
 from hpc_retina.training.presets import resolve_config
 
 
@@ -133,3 +138,79 @@ def test_a_grader_of_synthetic_images_inherits_their_generators_patients(data, t
         metrics = json_of(grade(run, data=data, out=tmp_path / f"out{number}") / "metrics.json")
         assert metrics["images"] == (table_of(data)["split"] == "test").sum()
         assert any("only the test split" in note for note in metrics["notes"]) == told
+
+
+def test_files_a_set_and_the_model_give_one_answer(photographs, data, trained, tmp_path):
+    run = trained("grader")
+    by_set = pd.read_csv(grade(run, data=data, out=tmp_path / "set") / "grades.csv")
+    out = grade(run, files=photographs, out=tmp_path / "files")
+    by_file = pd.read_csv(out / "grades.csv")
+    assert list(by_file["source"]) == [f"{name}.jpg" for name in by_set["id"]]
+    assert np.allclose(by_file["p_reject"], by_set["p_reject"], atol=1e-5)
+    rejects = by_file.query("predicted_name == 'reject'")["source"]
+    page = (out / "report.html").read_text()
+    assert len(rejects) and all(f"<td>{name}</td>" in page for name in rejects)
+    assert page.count("data:image/jpeg") == min(12, len(rejects)) + min(12, 80 - len(rejects))
+    model, path = load_model(run), photographs / by_file["source"][0]
+    for picture in (path, Image.open(path), np.asarray(Image.open(path))):
+        assert model.grade(picture)["reject"] == pytest.approx(by_file["p_reject"][0], abs=1e-5)
+    with pytest.raises(UserError, match="must be uint8"):
+        model.probabilities([np.full((32, 32, 3), 200.0)])
+
+
+def test_predictions_serve_as_filters_and_labels_but_never_as_the_truth(data, trained, tmp_path):
+    graded = grade(trained("grader"), data=data, save_set=True, out=tmp_path / "graded")
+    table, grades = table_of(graded), pd.read_csv(graded / "grades.csv", index_col="id")
+    assert table["quality"].equals(table_of(data)["quality"])
+    assert list(table["predicted_quality"]) == list(grades["predicted"])
+    good = open_set(graded, "predicted_quality=good")
+    assert len(good) == (table["predicted_quality_p_good"] > 0.5).sum() > 0
+    options = {"target": "predicted_quality", "preset": "smoke", "images": 32}
+    student = train("grader", data=graded, out=tmp_path / "student", **options)
+    metrics = json_of(grade(student, data=graded, out=tmp_path / "scores") / "metrics.json")
+    assert metrics["target"] == "quality"
+    rejects = len(table.query("split == 'test' and quality == 2"))
+    assert metrics["by_class"]["reject"]["images"] == rejects
+
+
+def test_each_class_and_referable_dr_agree_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(5, size=60)
+    odds = rng.dirichlet(np.ones(5), 60) + 0.2 * np.eye(5)[labels]
+    odds /= odds.sum(axis=1, keepdims=True)
+    model = ResNetGrader(32, "dr_grade", range(5), 4, [1])
+    seen = SimpleNamespace(among=lambda rows: np.zeros(60, bool), notes=lambda rows: [])
+
+    def metrics_of(odds):
+        rows = pd.DataFrame(odds).add_prefix("p_").assign(label=labels, patient="a")
+        return Scores(model, rows, seen).metrics
+
+    metrics, called = metrics_of(odds), odds.argmax(axis=1)
+    for figures, classes in [(metrics["referable"], [2, 3, 4]), (metrics["by_class"]["1"], [1])]:
+        truth, said = np.isin(labels, classes), np.isin(called, classes)
+        assert {name: one["value"] for name, one in figures["scores"].items()} == pytest.approx(
+            {
+                "sensitivity": recall_score(truth, said),
+                "specificity": recall_score(~truth, ~said),
+                "precision": precision_score(truth, said),
+                "f1": f1_score(truth, said),
+                "auroc": roc_auc_score(truth, odds[:, classes].sum(axis=1)),
+            }
+        )
+    assert "single class" not in " ".join(metrics["notes"])
+    assert "single class" in " ".join(metrics_of(np.eye(5)[[0] * 60])["notes"])
+
+
+def test_simulated_faults_need_no_labels_and_depend_only_on_each_images_seed(photographs, tmp_path):
+    unlabelled = ingest(photographs, size=32, out=tmp_path / "set")
+    options = {"preset": "faults", "size": 32, "images": 64, "validations": 1}
+    run = train("grader", data=unlabelled, out=tmp_path / "run", **options)
+    assert load_model(run).class_names == ["good", "usable", "reject"]
+    eye = phantom(0, 64, "left")
+    images = np.repeat(eye.image.transpose(2, 0, 1)[None], 90, axis=0)
+    fields = np.repeat(eye.fov[None, None], 90, axis=0)
+    spoilt, labels = simulate_faults(images, fields, [*map(np.random.default_rng, range(90))])
+    alone, label = simulate_faults(images[:1], fields[:1], [np.random.default_rng(7)])
+    assert label == labels[7] and np.abs(alone[0].astype(int) - spoilt[7]).max() <= 1
+    detail = sharpness(spoilt, spoilt.any(axis=1, keepdims=True))
+    assert np.median(detail[labels == 0]) > np.median(detail[labels == 2])

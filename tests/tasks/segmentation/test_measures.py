@@ -10,8 +10,8 @@ from scipy import ndimage, special
 from scipy.spatial import KDTree
 
 from hpc_retina.phantoms.fundus import phantom
-from hpc_retina.tasks.segmentation.image_measures import EMPTY_REASONS, measure_image
-from hpc_retina.tasks.segmentation.vessel_measures import Disc, measure_vessels
+from hpc_retina.tasks.segmentation.image_measures import measure_masks
+from hpc_retina.tasks.segmentation.vessel_measures import EMPTY_REASONS, Disc, measure_vessels
 
 SIDE = 400
 AXIS = np.arange(SIDE) - (SIDE - 1) / 2
@@ -123,7 +123,7 @@ def test_lesions_and_the_disc_are_measured_in_disc_units():
         "optic_disc": spot(120 - 20j, 50) | spot(-100j, 8),
         "hard_exudates": spot(-50 + 50j, 25) | spot(-100 + 50j, 25),
     }
-    row = measure_image(masks, KINDS, FOV)
+    row = measure_masks(masks, KINDS, FOV).row()
     assert (row["disc_x_fw"], row["disc_y_fw"]) == pytest.approx((0.3, -0.05), abs=0.002)
     assert row["disc_diameter_fw"] == pytest.approx(50 / SIDE, rel=0.01)
     assert row["vessel_calibre_dd"] == pytest.approx(0.1, rel=0.03)
@@ -132,13 +132,13 @@ def test_lesions_and_the_disc_are_measured_in_disc_units():
     assert row["hard_exudates_field_share"] == pytest.approx(2 * (25 / SIDE) ** 2, rel=0.03)
     assert (row["eye_side"], row[EMPTY_REASONS]) == ("right", "")
     mirrored = {name: mask[:, ::-1] for name, mask in masks.items()}
-    assert measure_image(mirrored, KINDS, FOV)["eye_side"] == "left"
+    assert measure_masks(mirrored, KINDS, FOV).row()["eye_side"] == "left"
 
 
 @pytest.mark.parametrize(
     ("disc", "reason"),
     [
-        (None, "the set has no optic disc mask"),
+        (None, "there is no optic disc mask"),
         (spot(0, 0), "no optic disc was found"),
         (spot(100, 4), "not the size of an optic disc"),
         (spot(10, 50), "eye_side: the optic disc is not to one side"),
@@ -148,7 +148,9 @@ def test_lesions_and_the_disc_are_measured_in_disc_units():
 @pytest.mark.parametrize("vessels", [spot(0, 0), spot(0, 3), FOV], ids=["none", "speck", "all"])
 def test_every_empty_cell_has_a_reason(vessels, disc, reason):
     masks = {"vessels": vessels, "hard_exudates": spot(0, 9), "optic_disc": disc}
-    row = measure_image({n: mask for n, mask in masks.items() if mask is not None}, KINDS, FOV)
+    row = measure_masks(
+        {n: mask for n, mask in masks.items() if mask is not None}, KINDS, FOV
+    ).row()
     assert reason in row[EMPTY_REASONS]
     for name, value in row.items():
         assert (value != value) == (name in row[EMPTY_REASONS])
