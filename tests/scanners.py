@@ -2,6 +2,7 @@
 
 import io
 import struct
+from datetime import date
 from functools import cache
 
 import numpy as np
@@ -16,7 +17,9 @@ from hpc_retina.store.volumes import VolumeSet, finish_volume_set, write_volume_
 
 SECRETS = ("Müller", "Erika", "HOSP-4711", "19570203")
 NAME, GIVEN_NAME, HOSPITAL_ID, BIRTH = SECRETS
+SCANNED = date(2021, 3, 14)
 _INVALID = np.finfo(np.float32).max
+_XML_LINES = ("ILM", "RNFL", "IPL", "INL", "OPL", "PR1", "RPE", "BM")
 _LINE_NUMBERS = (0, 2, 4, 5, 6, 14, 16, 1)
 
 
@@ -37,7 +40,11 @@ def _eye(volume, left, right):
     return {"left": left, "right": right}.get(volume.laterality, left[:0])
 
 
-def vol(volume, patient=HOSPITAL_ID):
+def _ticks(day):
+    return (day - date(1601, 1, 1)).days * 864 * 10**9 + 4 * 10**11
+
+
+def vol(volume, patient=HOSPITAL_ID, day=SCANNED):
     scans, rows, columns = volume.shape
     axial, lateral, between = (value / 1000 if value else 0 for value in volume.spacing)
     skip = 256 + 17 * 4 * columns
@@ -46,7 +53,7 @@ def vol(volume, patient=HOSPITAL_ID):
         "<12s3i3d2i", header, 0, b"HSF-OCT-103", columns, scans, rows, lateral, between, axial, 8, 8
     )
     pattern = {"line": 1, "circle": 2, "volume": 3}[volume.pattern]
-    struct.pack_into("<4s8x2i", header, 84, _eye(volume, b"OS", b"OD"), pattern, skip)
+    struct.pack_into("<4sQ2i", header, 84, _eye(volume, b"OS", b"OD"), _ticks(day), pattern, skip)
     struct.pack_into(
         "<21s7x4x4x24s", header, 140, patient.encode("latin-1"), NAME.encode("latin-1")
     )
@@ -72,23 +79,26 @@ def radial_and_circles(lines, circles):
 
 
 def e2e(*series):
-    """Each of `series` is a patient's id and a volume, and gets a directory of its own."""
+    """Each of `series` is a patient's id, a volume and perhaps options of `_e2e_records`."""
     data, previous = bytearray(b"CMDb".ljust(36, b"\0") + b"MDbMDir".ljust(52, b"\0")), 0
-    for number, (patient, volume) in enumerate(series):
-        records = list(_e2e_records(number, patient, volume))
+    for number, (patient, volume, *options) in enumerate(series):
+        records = list(_e2e_records(number, patient, volume, **dict(*options)))
         directory = len(data)
         data += struct.pack("<32x4x4I", len(records) + 1, directory, previous, 0)
         start = len(data) + 44 * (len(records) + 1)
         for ids, kind, content in records:
             data += struct.pack("<4I4i2H2I", len(data), start, len(content), 0, *ids, 1, 0, kind, 0)
             start += 60 + len(content)
-        data += bytes(44) + b"".join(bytes(60) + content for _, _, content in records)
+        data += bytes(44) + b"".join(
+            struct.pack("<12s12xI4x4i2H2I", b"MDbData", len(content), *ids, 1, 0, kind, 0) + content
+            for ids, kind, content in records
+        )
         previous = directory
     struct.pack_into("<I", data, 76, previous)
     return bytes(data)
 
 
-def _e2e_records(number, patient, volume):
+def _e2e_records(number, patient, volume, day=SCANNED, aborted_after=None):
     scans, rows, columns = volume.shape
     person = struct.pack(
         "<31s66sIc25s",
@@ -100,13 +110,15 @@ def _e2e_records(number, patient, volume):
     )
     yield (number, -1, -1, -1), 9, person
     yield (number, 1, number, -1), 11, bytes(14) + _eye(volume, b"L", b"R")
-    for at in reversed(range(scans)):
+    for at in reversed(range(aborted_after or scans)):
         ids, circular = (number, 1, number, 2 * at), volume.pattern == "circle"
         start, end = (point / 0.29 for point in _ends_mm(volume, at))
         place = struct.pack(
             "<3I4fIff", 0, rows, columns, *start, *end, 0, 0, volume.spacing.axial_um / 1000
         )
-        place += bytes(20) + struct.pack("<4I2f", columns, scans, at, 1 + circular, *end)
+        place += bytes(20) + struct.pack(
+            "<4I2f4xQ", columns, scans, at, 1 + circular, *end, _ticks(day)
+        )
         yield ids, 10004, place.ljust(428, b"\0")
         raw = np.maximum((volume.bscans[at] / 255) ** 4, 1e-12)
         exponent = np.floor(np.log2(raw))
@@ -141,6 +153,7 @@ def dicom(volume, placed="reference", change=lambda header: None):
         PatientName=f"{NAME}^{GIVEN_NAME}",
         PatientID=HOSPITAL_ID,
         PatientBirthDate=BIRTH,
+        AcquisitionDateTime=f"{SCANNED:%Y%m%d}103000",
         ImageLaterality=_eye(volume, "L", "R"),
         NumberOfFrames=scans,
         Rows=rows,
@@ -174,6 +187,84 @@ def _frame(volume, number, placed):
         frame.PlanePositionSequence = [_item(ImagePositionPatient=[x, 0, -y])]
         frame.PlaneOrientationSequence = [_item(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])]
     return frame
+
+
+def heyex_xml(volume, day=SCANNED, name="export"):
+    """The files of an export, whose pictures have names that do not give their order."""
+    _, rows, columns = volume.shape
+    axial, lateral, _ = (value and value / 1000 for value in volume.spacing)
+    files = {"0F00BA40.tif": tiff([volume.bscans[0].T])}
+    images = [_xml_image("LOCALIZER", "0F00BA40.tif", "", "")]
+    for number, bscan in enumerate(volume.bscans):
+        picture = f"{(number + 7) * 2654435761 % 2**32:08X}.tif"
+        files[picture] = tiff([np.dstack([bscan] * 3)])
+        start, end = (
+            f"<Coord><X>{x:.4f}</X><Y>{y:.4f}</Y></Coord>" for x, y in _ends_mm(volume, number)
+        )
+        tag = "Center" if volume.pattern == "circle" else "End"
+        context = (
+            f"<Width>{columns}</Width><Height>{rows}</Height><ScaleX>{lateral}</ScaleX>"
+            f"<ScaleY>{axial}</ScaleY><Start>{start}</Start><{tag}>{end}</{tag}>"
+        )
+        lines = "".join(
+            f"<SegLine><Name>{line}</Name><Array>{' '.join(map(str, points))}</Array></SegLine>"
+            for line, points in zip(_XML_LINES, volume.boundaries[number], strict=True)
+        )
+        images.append(_xml_image("OCT", picture, context, lines))
+    text = (
+        f'<?xml version="1.0" encoding="UTF-8"?><HEDX><BODY><Patient><ID>17</ID>'
+        f"<LastName>{NAME}</LastName><PatientID>{HOSPITAL_ID}</PatientID><Study><StudyDate><Date>"
+        f"<Year>{day.year}</Year><Month>{day.month}</Month><Day>{day.day}</Day></Date></StudyDate>"
+        f"<Series><Modality>OCT</Modality><Laterality>{_eye(volume, 'L', 'R')}</Laterality>"
+        f"{''.join(images)}</Series></Study></Patient></BODY></HEDX>"
+    )
+    return files | {f"{name}.xml": text.encode("latin-1")}
+
+
+def _xml_image(kind, picture, context, lines):
+    return (
+        f"<Image><ImageType><Type>{kind}</Type></ImageType><OphthalmicAcquisitionContext>{context}"
+        f"</OphthalmicAcquisitionContext><ImageData><ExamURL>file:///C:\\Export\\{picture}</ExamURL>"
+        f"</ImageData><Segmentation>{lines}</Segmentation></Image>"
+    )
+
+
+def topcon(volume, suffix="fda", mode=2):
+    """An `.fda` has JPEG 2000 pictures and the scanner's lines, and an `.fds` 16-bit pixels."""
+    scans, rows, columns = volume.shape
+    axial_um, lateral_um, between_um = volume.spacing
+    field = columns * lateral_um / 1000, scans * (between_um or 0) / 1000, axial_um
+    person = struct.pack("<32s32s32s8xB", HOSPITAL_ID.encode(), GIVEN_NAME.encode(), b"Muller", 2)
+    when = SCANNED.timetuple()[:6]
+    chunks = [
+        (b"@PATIENT_INFO_02", person.ljust(640, b"\0")),
+        (b"@CAPTURE_INFO_02", struct.pack("<2B104x6H", volume.laterality == "left", mode, *when)),
+        (b"@PARAM_SCAN_04", struct.pack("<12x3d18x", *field)),
+    ]
+    if suffix == "fds":
+        pixels = (volume.bscans.astype("<u2") * 257).tobytes()
+        header = struct.pack("<B4IBI", mode, columns, rows, 16, scans, 0, len(pixels))
+        chunks.append((b"@IMG_SCAN_03", header + pixels))
+    else:
+        content = struct.pack("<B8x3I4x", mode, columns, rows, scans)
+        for bscan in volume.bscans:
+            Image.fromarray(bscan).save(picture := io.BytesIO(), "JPEG2000")
+            content += struct.pack("<I", picture.tell()) + picture.getvalue()
+        chunks.append((b"@IMG_JPEG", content))
+        for name, k in ((b"MULTILAYERS_1", 0), (b"MULTILAYERS_7", -1)):
+            heights = (rows - volume.boundaries[::-1, k].round()).astype("<u2").tobytes()
+            header = struct.pack("<20s2x3I", name, columns, scans, len(heights))
+            chunks.append((b"@CONTOUR_INFO", header + heights))
+    body = (bytes([len(n)]) + n + struct.pack("<I", len(data)) + data for n, data in chunks)
+    return b"FOCTFDA" + bytes(8) + b"".join(body) + b"\0"
+
+
+def nifti(voxels, sizes=(1, 1, 1), unit="mm"):
+    import nibabel
+
+    image = nibabel.Nifti1Image(voxels, np.diag([*sizes, 1]))
+    image.header.set_xyzt_units(unit)
+    return image.to_bytes()
 
 
 def tiff(pages, **options):

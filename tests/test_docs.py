@@ -73,6 +73,7 @@ def study(tmp_path_factory):
         "exports/disc.vol": vol(scan("circle", scans=1, columns=768), "P9"),
         "stacks/a.tif": tiff(eyes[0].bscans),
         "eyes.csv": "file,eye\na,OD\n",
+        "review.csv": "id,scan,decision\nscan0,1,reject\n",
         "foveas.csv": "id,fovea_scan,fovea_column\nscan0,1,30\n",
     }
     for number, eye in enumerate(eyes):

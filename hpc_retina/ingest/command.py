@@ -14,9 +14,8 @@ from hpc_retina.ingest.header_patients import default_key_path, make_key
 from hpc_retina.ingest.label_tables import find_tables
 from hpc_retina.ingest.ledger import Ledger, lay_out
 from hpc_retina.ingest.matching import make_catalogue
-from hpc_retina.ingest.oct.config import MAX_UM, MIN_UM
 from hpc_retina.ingest.oct.formats import SUFFIXES_WITH_PATIENT
-from hpc_retina.ingest.oct.job import ScanIngestion
+from hpc_retina.ingest.oct.job import ScanIngestion, check_scan_files
 from hpc_retina.ingest.oct.listing import attach_companions, mostly_scans, set_scans_aside
 from hpc_retina.ingest.recipes import Part, load_recipe
 from hpc_retina.ingest.sources import Listing, list_sources
@@ -42,7 +41,7 @@ def ingest(sources: str | Path | Sequence[str | Path], **options: Any) -> Path:
     catalogue = make_catalogue(listing, tables, parts, job_type.noun, earlier)
     catalogue.notes += table_notes
     if modality == "oct":
-        _check_spacings(catalogue)
+        check_scan_files(settings, catalogue.items)
     layout = lay_out(catalogue, ledger, modality, partial(job_type.divide, settings), settings.out)
     layout.ledger.cohort = parts[0].cohort or layout.ledger.cohort
     key_path = _patient_key(settings, catalogue)
@@ -99,18 +98,3 @@ def _modality(
             "--modality fundus."
         )
     return modality
-
-
-def _check_spacings(catalogue: Catalogue) -> None:
-    for item in catalogue.items:
-        for name, most in MAX_UM.items():
-            value = item.labels.get(name, -1)
-            if isinstance(value, str):  # one odd cell makes text of the whole column
-                odd = not value.replace(".", "", 1).isdigit() and value != ""
-            else:
-                odd = value != -1 and (value < MIN_UM or value > most)
-            if odd:
-                raise UserError(
-                    f"The {name} of {item.entry.name} is {value!r}.\nWrite a number of "
-                    f"micrometres from {MIN_UM} to {most}, or empty the cell."
-                )

@@ -79,6 +79,8 @@ class ExportSettings(SetCommand):
     """The folder to write, or a file name ending in .zip."""
     masks: bool = False
     """Also write each photograph's field of view and other masks, or each B-scan's layers."""
+    nifti: Annotated[bool, Added(before=False)] = False
+    """OCT: write each volume and its layers as NIfTI files, for ITK-SNAP and 3D Slicer."""
     columns: Annotated[list[str], OneOrMany, Added(before=[])] = []  # noqa: RUF012
     """Further columns to export beside the standard ones, such as age. `source` also keeps the
     names of the source folders."""

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from PIL import Image, PngImagePlugin
 
 from hpc_retina.cluster.jobs import ArrayJob, Recipe
@@ -21,9 +20,9 @@ from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.config import ExportSettings
 from hpc_retina.ingest.export_table import ExportTable, safe_name
+from hpc_retina.ingest.oct.export import volume_files
 from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
 from hpc_retina.store.atomic import atomic_write, check_may_write, read_json
-from hpc_retina.store.bscans import layer_mask
 from hpc_retina.store.formats import migrate, with_format, write_versioned
 from hpc_retina.store.manifests import (
     EXPORT,
@@ -35,8 +34,8 @@ from hpc_retina.store.manifests import (
     read_recipe,
 )
 from hpc_retina.store.sets import ImageSet, synthetic_notes, synthetic_origin
-from hpc_retina.store.tables import csv_text, write_csv
-from hpc_retina.store.volumes import Volume, VolumeSet, open_any
+from hpc_retina.store.tables import write_csv
+from hpc_retina.store.volumes import VolumeSet, open_any
 
 _BOUNDARY_ROW_BYTES = 120
 
@@ -88,6 +87,8 @@ class ExportJob(ArrayJob):
         return ExportTable(self.source, self.options.columns, self.options.hide_names)
 
     def inputs(self) -> dict[str, Any]:
+        if self.options.nifti and isinstance(self.source, ImageSet):
+            raise UserError(f"--nifti is for OCT sets, and {self.source.path} holds photographs.")
         return {"set": self.source.identity}
 
     def read_manifest(self) -> dict[str, Any]:
@@ -141,7 +142,7 @@ class ExportJob(ArrayJob):
             if isinstance(source, ImageSet):
                 yield from _image_files(source, position, row, f"{name}.png", masks)
             else:
-                yield from _volume_files(source.volume(position), name, masks)
+                yield from volume_files(source.volume(position), name, masks, self.options.nifti)
 
     def estimate(self) -> tuple[int, int]:
         source, masks = self.source, self.options.masks
@@ -159,7 +160,7 @@ class ExportJob(ArrayJob):
 
     def finish(self, recipe: Recipe) -> None:
         listing = self.out / f"{self.source.noun}.csv"
-        write_csv(listing, self.table.pieces())
+        write_csv(listing, self.table.pieces(self.options.nifti))
         origin = synthetic_origin(self.source.manifest)
         manifest = {
             "kind": "export",
@@ -217,34 +218,6 @@ def _image_files(source: ImageSet, position: int, row: Any, name: str, masks: bo
         for kind in source.annotations:
             if row[f"has_{kind}"]:
                 yield f"masks/{kind}/{name}", _png(source.annotation(kind, position))
-
-
-def _volume_files(volume: Volume, name: str, masks: bool) -> Files:
-    for scan, pixels in enumerate(() if volume.bscans is None else volume.bscans):
-        yield f"bscans/{name}/{scan:04}.png", _png(pixels)
-    if volume.boundaries is None:
-        return
-    yield f"boundaries/{name}.csv", csv_text(_boundary_table(volume)).encode()
-    for scan in np.flatnonzero(volume.labelled).tolist() if masks else ():
-        yield f"masks/{name}/{scan:04}.png", _png(layer_mask(volume.boundaries[scan], volume.rows))
-
-
-def _boundary_table(volume: Volume) -> pd.DataFrame:
-    """A row for each column of each B-scan that has lines."""
-    scans, columns = np.nonzero(np.repeat(volume.labelled[:, None], volume.shape[2], axis=1))
-    table = {"scan": scans, "column": columns}
-    if volume.flagged is not None:
-        table["flagged"] = volume.flagged[scans]
-    stacks = {
-        "": volume.boundaries,
-        " (second grader)": volume.second_boundaries,
-        " (SD)": volume.uncertainty,
-    }
-    for ending, stack in stacks.items():
-        for k, name in enumerate(volume.boundary_names):
-            if stack is not None:
-                table[name + ending] = stack[scans, k, columns].astype(float).round(3)
-    return pd.DataFrame(table)
 
 
 def _png(pixels: np.ndarray, description: str = "") -> bytes:

@@ -8,6 +8,7 @@ from functools import cached_property
 import pandas as pd
 
 from hpc_retina.errors import UserError, suggest
+from hpc_retina.ingest.oct.export import file_columns
 from hpc_retina.store.patient_ids import patient_key
 from hpc_retina.store.sets import ImageSet, synthetic_origin
 from hpc_retina.store.volumes import Spacing, VolumeSet
@@ -16,7 +17,7 @@ _STANDARD = {"id", "patient", "split", "patient_known", "quality", "dr_grade", "
 _STANDARD_FOR_IMAGES = {"circle_found", "seen_by_enhancer"}
 _STANDARD_FOR_VOLUMES = {
     *("pattern", "scans", "rows", "columns", *Spacing._fields),
-    *("drawn_by", "labelled_scans", "flagged_scans", "seen_by_model"),
+    *("drawn_by", "labelled_scans", "flagged_scans", "visit_days", "seen_by_model"),
 }
 _UNSAFE_IN_A_PATH = re.compile(r'[\x00-\x1f<>:"\\|?*%]|(?<![^/])\.|^/')
 
@@ -66,7 +67,7 @@ class ExportTable:
         folders, slash, stem = row_id.rpartition("/")
         return f"{self._code(folders)}/{stem}" if slash and not self._keeps_folders else row_id
 
-    def pieces(self) -> Iterator[pd.DataFrame]:
+    def pieces(self, nifti: bool) -> Iterator[pd.DataFrame]:
         """The table, one shard at a time. Its first columns say where each row's files are."""
         for shard in self._source.shard_counts:
             table = self._source.shard_table(shard)[self.columns]
@@ -77,14 +78,12 @@ class ExportTable:
             )
             if self._origin:
                 table = table.assign(synthetic=True, screened=bool(self._origin["screened"]))
-            yield pd.concat([self._paths(ids.map(safe_name), table), table], axis=1)
+            yield pd.concat([self._paths(ids.map(safe_name), table, nifti), table], axis=1)
 
-    def _paths(self, names: pd.Series, table: pd.DataFrame) -> pd.DataFrame:
+    def _paths(self, names: pd.Series, table: pd.DataFrame, nifti: bool) -> pd.DataFrame:
         if isinstance(self._source, ImageSet):
             return pd.DataFrame({"file": "images/" + names + ".png"})
-        paths = {"bscans_folder": "bscans/" + names} if self._source.kind == "volumes" else {}
-        lines = ("boundaries/" + names + ".csv").where(table["drawn_by"] != "", "")
-        return pd.DataFrame({**paths, "boundaries_file": lines})
+        return pd.DataFrame(file_columns(table, names, self._source.kind == "volumes", nifti))
 
     def _exported_patient(self, patient: str) -> str:
         hidden = not self._keeps_folders and ("/" in patient or patient in self._named_by_folder)

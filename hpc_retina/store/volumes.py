@@ -11,7 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import h5py
 import numpy as np
+import pandas as pd
 
+from hpc_retina.store.patient_ids import patient_key
 from hpc_retina.store.pictures import captioned, overlay, write_grid
 from hpc_retina.store.sets import (
     MANIFEST,
@@ -28,14 +30,18 @@ Pattern = Literal["line", "volume", "radial", "circle"]
 Author = Literal["", "grader", "scanner", "model"]
 
 SEEN_BY_MODEL = "seen_by_model"
+VISIT_DAYS = "visit_days"
+"""The column of days since the patient's first scan in the set."""
+
 _ARRAYS = ("bscans", "boundaries", "second_boundaries", "positions", "uncertainty")
 _PER_SCAN = ("quality_score", "flagged")
 _TEXTS = ("pattern", "laterality", "order", "drawn_by")
-_PREVIEW_COUNT, _PREVIEW_PX = 24, 256
+_PREVIEW_COUNT = 24
+_PREVIEW_PX = 256
 
 
 class Spacing(NamedTuple):
-    """Micrometres between rows, columns and B-scans. What is unknown is None, never a guess."""
+    """Micrometres between rows, columns and B-scans; None where it is unknown."""
 
     axial_um: float | None = None
     lateral_um: float | None = None
@@ -74,14 +80,14 @@ class Volume:
     """Its columns in the set: `patient`, `split`, `fingerprint` and labels. Those that `columns`
     adds from the other fields need not be given."""
     rows: int = 0
-    """The height of a B-scan, which a segmentation remembers."""
+    """The height of a B-scan, which is kept also where the pixels are not."""
 
     uncertainty: np.ndarray | None = None
     """float32 (scans, K, columns): each boundary's standard deviation in rows."""
     quality_score: np.ndarray | None = None
     """float32 (scans,): higher is worse."""
     flagged: np.ndarray | None = None
-    """bool (scans,): not to be trusted."""
+    """bool (scans,): the B-scans whose lines are not to be trusted."""
     flag_reasons: tuple[str, ...] = ()
     """One for each scan of a segmentation, and empty where it is not flagged."""
 
@@ -109,13 +115,13 @@ class Volume:
 
     def columns(self) -> dict[str, Any]:
         """Its whole row of the set's table."""
-        own = {name: getattr(self, name) for name in ("laterality", "pattern", "drawn_by")}
-        own |= dict(zip(("scans", "rows", "columns"), self.shape, strict=True))
-        own |= {name: value or math.nan for name, value in self.spacing._asdict().items()}
-        own["labelled_scans"] = int(self.labelled.sum())
+        derived = {name: getattr(self, name) for name in ("laterality", "pattern", "drawn_by")}
+        derived |= dict(zip(("scans", "rows", "columns"), self.shape, strict=True))
+        derived |= {name: value or math.nan for name, value in self.spacing._asdict().items()}
+        derived["labelled_scans"] = int(self.labelled.sum())
         if self.flagged is not None:
-            own["flagged_scans"] = int(self.flagged.sum())
-        return {"id": self.id, **self.row, **own} | {"id": self.id}
+            derived["flagged_scans"] = int(self.flagged.sum())
+        return {"id": self.id, **self.row, **derived} | {"id": self.id}
 
     def segmented(
         self,
@@ -147,7 +153,7 @@ class Volume:
 
 
 def group_name(volume_id: str) -> str:
-    """To HDF5, a slash would mean a group within a group."""
+    """The name of a volume's HDF5 group, in which a slash would mean a subgroup."""
     return volume_id.replace("%", "%25").replace("/", "%2F") if "/" in volume_id else volume_id
 
 
@@ -159,8 +165,13 @@ class VolumeWriter:
         self.table: list[dict[str, Any]] = []
         self.skipped: list[tuple[str, str]] = []
         self.header_patients: dict[str, str] = {}
+        self.shifted_days: dict[str, int] = {}
+        """By id, the day of the scan, shifted by a secret number that is the patient's own."""
+        self.flag_counts: dict[str, int] = {}
+        """For each OCT flag of `ingest`, how many volumes have the value that it gives."""
 
     def add(self, volume: Volume) -> None:
+        """Write a volume, whose row must hold `patient` and `split`."""
         group = self._file.create_group(group_name(volume.id))
         for name in _ARRAYS:
             if (stack := getattr(volume, name)) is not None:
@@ -202,6 +213,14 @@ def write_volume_shard(path: Path) -> Iterator[VolumeWriter]:
         file.attrs["table"] = json.dumps(writer.table)
         file.attrs["skipped"] = json.dumps(writer.skipped)
         write_header_patients(file, writer.header_patients)
+        for name in ("shifted_days", "flag_counts"):
+            if values := getattr(writer, name):
+                file.attrs[name] = json.dumps(values)
+
+
+def read_flag_counts(file: h5py.File) -> dict[str, int]:
+    """What `VolumeWriter.flag_counts` held; empty for a shard that records none."""
+    return dict(json.loads(file.attrs.get("flag_counts", "{}")))
 
 
 def _read_volume(group: h5py.Group, row: Mapping[str, Any], scans: slice, pixels: bool) -> Volume:
@@ -226,8 +245,12 @@ def _rows(file: h5py.File) -> list[dict[str, Any]]:
     return list(json.loads(file.attrs["table"]))
 
 
+def _shifted_days(file: h5py.File) -> dict[str, int]:
+    return dict(json.loads(file.attrs.get("shifted_days", "{}")))
+
+
 class VolumeSet(ShardedSet):
-    """A set of volumes or a segmentation; `require("volumes")` insists on the B-scans.
+    """A set of OCT volumes, or a segmentation of one. `require("volumes")` refuses the latter.
 
     A position is an index of `table` or `shard_table`.
     """
@@ -235,8 +258,24 @@ class VolumeSet(ShardedSet):
     kinds = ("volumes", "segmentation")
     noun = "volumes"
 
+    def all_rows(self, shard: int) -> pd.DataFrame:
+        with open_shard(self.shards[shard]) as file:
+            table = pd.DataFrame(self._rows_with_visits(file))
+        table.index += self.shard_start(shard)
+        return table
+
+    def _rows_with_visits(self, file: h5py.File) -> list[dict[str, Any]]:
+        """A patient's first visit can be in any shard, so the days are counted on reading."""
+        rows = _rows(file)
+        if first_days := self.manifest.get("first_shifted_days"):
+            days = _shifted_days(file)
+            for row in rows:
+                first = first_days.get(patient_key(row["patient"]), math.nan)
+                row[VISIT_DAYS] = float(days.get(row["id"], math.nan) - first)
+        return rows
+
     def volume(self, position: int, *, bscans: bool = True) -> Volume:
-        """Without `bscans`, a volume that has boundaries is read without its pixels."""
+        """One volume. With `bscans=False`, one that has boundaries is read without its pixels."""
         with self._group(position) as (group, row):
             return _read_volume(group, row, slice(None), bscans)
 
@@ -251,17 +290,17 @@ class VolumeSet(ShardedSet):
             return group["bscans"][scan]
 
     def source(self) -> "VolumeSet | None":
-        """The set that this one segments, if it is where it was left. It may have grown since."""
+        """The set that this one segments, unless it has been moved. It may have grown since."""
         origin = self.manifest["source"]
         path = Path(os.path.normpath(self.path.resolve() / origin["path"]))
         if not (path / MANIFEST).exists() or read_manifest(path)["kind"] != "volumes":
             return None
-        found = VolumeSet(path)
-        return found if found.identity_of_first(origin["shards"]) == origin["identity"] else None
+        scans = VolumeSet(path)
+        return scans if scans.identity_of_first(origin["shards"]) == origin["identity"] else None
 
     def _open(self, shard: int) -> tuple[h5py.File, list[dict[str, Any]]]:
         file = open_shard(self.shards[shard])
-        return file, _rows(file)
+        return file, self._rows_with_visits(file)
 
     @contextmanager
     def _group(self, position: int) -> Iterator[tuple[h5py.Group, dict[str, Any]]]:
@@ -270,6 +309,7 @@ class VolumeSet(ShardedSet):
 
 
 def open_any(path: Path, where: Mapping[str, Sequence[str]]) -> ImageSet | VolumeSet:
+    """Open a set of photographs or of OCT volumes, whichever it is."""
     return (ImageSet if read_manifest(path)["kind"] == "images" else VolumeSet)(path, where)
 
 
@@ -281,6 +321,7 @@ def finish_volume_set(
     source: VolumeSet | None = None,
     notes: Sequence[str] = (),
     skipped: Sequence[Sequence[str]] = (),
+    cohort: str = "",
 ) -> None:
     """Write `skipped.csv`, `preview.png` and, last, `set.json`.
 
@@ -288,14 +329,19 @@ def finish_volume_set(
     summary; `skipped` adds (source, reason) rows to those that the shards hold.
     """
     counts, facts = take_stock(path, shards, skipped, "scan")
-    facts |= {"scans": 0, "notes": list(notes)}
+    facts |= {"scans": 0, "notes": list(notes), "cohort": cohort}
     shown = set(np.linspace(0, sum(counts) - 1, _PREVIEW_COUNT).astype(int))
     places = dict(zip(source.table["id"], source.table.index, strict=True)) if source else {}
     tiles = []
+    first_days: dict[str, int] = {}
     for shard, start in zip(shards, np.cumsum([0, *counts]), strict=False):
         with open_shard(shard) as file:
             facts["scans"] += int(sum(read_columns(file).get("scans", ())))
+            days = _shifted_days(file)
             for position, row in enumerate(_rows(file), start):
+                if (day := days.get(row["id"])) is not None:
+                    patient = patient_key(row["patient"])
+                    first_days[patient] = min(day, first_days.get(patient, day))
                 if position in shown:
                     middle = row["scans"] // 2
                     group = file[group_name(row["id"])]
@@ -303,6 +349,8 @@ def finish_volume_set(
                     pixels = source.bscan(places[scan.id], middle) if source else group["bscans"]
                     tiles.append(_tile(scan, pixels if source else pixels[middle]))
     write_grid(path / "preview.png", tiles, columns=6)
+    if first_days:
+        facts["first_shifted_days"] = first_days
     if source:
         facts["source"] = {
             "identity": source.identity,

@@ -1,141 +1,116 @@
-"""Choosing the reader for a listed file, and adding what its recipe and label tables know."""
+"""Reading one listed file or folder with the right reader, along with its masks."""
 
-import math
+import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 import numpy as np
 
+from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.catalogue import Item
 from hpc_retina.ingest.fundus.decoding import decoding_errors
-from hpc_retina.ingest.oct import matlab, pictures
+from hpc_retina.ingest.oct import layer_masks, matlab, pictures
 from hpc_retina.ingest.oct.config import LAYERS, SECOND_LAYERS, Scans
-from hpc_retina.ingest.oct.frames import Reading, check_shape, full_range, with_spacing, within
-from hpc_retina.ingest.oct.geometry import order_of
-from hpc_retina.ingest.oct.heidelberg import read_vol
-from hpc_retina.ingest.sources import Entry, Reader
-from hpc_retina.store.bscans import from_raw
-from hpc_retina.store.volumes import Spacing, Volume
+from hpc_retina.ingest.oct.formats import format_of
+from hpc_retina.ingest.oct.frames import (
+    Reading,
+    ScanFile,
+    SkippedSeries,
+    check_shape,
+    plain_volume,
+    with_drawn_lines,
+)
+from hpc_retina.ingest.oct.listing import file_name
+from hpc_retina.ingest.oct.scan_facts import apply_facts
+from hpc_retina.ingest.sources import Entry, fold
+from hpc_retina.store.volumes import Volume
 
-_SAMPLE, _SCAN_SHARE = 12, 0.25
-_SAME_PITCH = 0.01
 _DAMAGED = "it is damaged or cut short"
-"""With no library's words added, as they can quote a header."""
+"""A library's own message is not added, because it can quote a header."""
 
 Read = Callable[[Entry], bytes]
 Skip = Callable[[str, str], None]
+"""Records the name of a file that is left out, and the reason."""
 
 
-def mostly_scans(entries: Sequence[Entry]) -> bool:
-    """Whether a quarter or more are OCT: exports often bring pictures of the fundus along."""
-    vendors = sum(entry.suffix in ("vol", "e2e") for entry in entries)
-    unsure = [entry for entry in entries if entry.suffix in ("", "dcm", "dicom", "tif", "tiff")]
-    # Not at even steps, which could fall on every export's picture of the fundus.
-    sample = [unsure[i] for i in np.random.default_rng(0).permutation(len(unsure))[:_SAMPLE]]
-    with closing(Reader()) as reader:
-        found = sum(_is_scan(data) for _, data in reader.in_order(sample))
-    scans = vendors + len(unsure) * found / max(len(sample), 1)
-    return scans > 0 and scans >= _SCAN_SHARE * sum(entry.suffix != "mat" for entry in entries)
+def require_libraries(items: Sequence[Item]) -> None:
+    """Refuse files whose reader needs an extra that is not installed."""
+    examples = {format_of(entry.suffix): entry for item in items for entry in item.files()}
+    for kind, entry in examples.items():
+        if kind.extra and not find_spec(kind.extra[0]):
+            raise UserError(
+                f"{entry.name} is a {kind.name} file, which needs {kind.extra[0]}.\n"
+                f"Install it with: pip install 'hpc-retina[{kind.extra[1]}]'"
+            )
 
 
-def _is_scan(data: bytes | Unusable) -> bool:
-    if isinstance(data, bytes):
-        with suppress(Unusable), decoding_errors():
-            if data[128:132] != b"DICM":
-                return pictures.is_stack(data)
-            from hpc_retina.ingest.oct.dicom import is_oct
+def read_item(item: Item, recipe: Scans | None, read: Read, skip: Skip) -> dict[str, Reading]:
+    """The volumes of one file or folder, by id. Without a `recipe`, single pictures are no scans.
 
-            return is_oct(data)
-    return False
-
-
-def read_item(item: Item, recipe: Scans | None, read: Read, skip: Skip) -> list[Reading]:
-    """The volumes of one file or folder. Without a `recipe`, single pictures are not scans."""
-    said = recipe or Scans()
+    Where a file holds several, their ids end in #1, #2 and so on. A series that is skipped keeps
+    its number.
+    """
+    facts = recipe or Scans()
+    series: list[Reading | SkippedSeries]
     if item.pages:
-        readings = [Reading(_folder(item, said, read, skip))]
+        series = [Reading(_read_folder(item, facts, read, skip))]
     else:
-        data = read(item.entry)
-        with decoding_errors(_DAMAGED):
-            readings = list(_read_file(item.entry.suffix, data, recipe))
-        if item.masks:
-            drawn = _drawn(readings[0].volume, [item], said, read, skip)
-            readings[0] = readings[0]._replace(volume=drawn)
-    readings = [
-        one._replace(volume=_completed(one.volume, spacing, said, item.labels))
-        for one, spacing in zip(readings, _spacings(readings, said, item.labels), strict=True)
-    ]
+        series = _read_file(item.entry, recipe, read)
+    numbered = dict(enumerate(series, 1))
+    readings = {n: reading for n, reading in numbered.items() if isinstance(reading, Reading)}
+    reasons = {n: lost.reason for n, lost in numbered.items() if isinstance(lost, SkippedSeries)}
+    if not readings:
+        raise Unusable(next(iter(reasons.values()), "it holds no OCT scan"))
+    for number, reason in reasons.items():
+        skip(item.entry.name, f"scan #{number} is left out: {reason}")
+    if item.masks and 1 in readings:
+        drawn = _with_masks(readings[1].volume, [item], facts, read, skip)
+        readings[1] = readings[1]._replace(volume=drawn)
+    completed = apply_facts(list(readings.values()), facts, item)
     if item.pages:
-        _check_numbering([page.entry.stem for page in item.pages], readings[0].volume.pattern)
-    return readings
+        _check_numbering([page.entry.stem for page in item.pages], completed[0].volume.pattern)
+    ids = [item.id] if len(series) == 1 else [f"{item.id}#{number}" for number in readings]
+    return dict(zip(ids, completed, strict=True))
 
 
-def _read_file(suffix: str, data: bytes, recipe: Scans | None) -> Iterator[Reading]:
-    if not data:
+def _open(entry: Entry, recipe: Scans | None, read: Read) -> ScanFile:
+    # In the order of their archive, since going back in a compressed one starts it again.
+    files = sorted([entry, *entry.companions], key=lambda file: file.address or 0)
+    companions = {fold(file_name(file.name)): read(file) for file in files}
+    if not (data := companions.pop(fold(file_name(entry.name)))):
         raise Unusable("the file is empty")
-    # These two libraries take a while to import.
-    if suffix == "e2e":
-        from hpc_retina.ingest.oct.e2e import read_e2e
-
-        yield from read_e2e(data)
-    elif suffix in ("", "dcm", "dicom"):
-        from hpc_retina.ingest.oct.dicom import read_dicom
-
-        if data[128:132] != b"DICM":
-            raise Unusable("it is not a DICOM file")
-        yield from read_dicom(data)
-    elif suffix == "vol":
-        yield from read_vol(data)
-    elif suffix == "mat":
-        yield Reading(_matlab(data, recipe or Scans()))
-    else:
-        bscans = [pictures.grey(page) for page in pictures.pages(data)]
-        if len(bscans) == 1 and recipe is None:
-            raise Unusable("it is a single picture: pass --modality oct if it is a B-scan")
-        yield Reading(_plain(_stacked(bscans), recipe or Scans()))
+    return ScanFile(file_name(entry.name), data, recipe, companions)
 
 
-def _stacked(bscans: Sequence[np.ndarray]) -> np.ndarray:
-    if len({(bscan.shape, bscan.dtype) for bscan in bscans}) > 1:
-        raise Unusable("its B-scans differ in size or depth")
-    return full_range(np.stack(bscans))
+def _read_file(entry: Entry, recipe: Scans | None, read: Read) -> list[Reading | SkippedSeries]:
+    reader = pkgutil.resolve_name(f"{__package__}.{format_of(entry.suffix).reader}")
+    file = _open(entry, recipe, read)
+    with decoding_errors(_DAMAGED):
+        return list(reader(file))
 
 
-def _plain(bscans: np.ndarray, recipe: Scans) -> Volume:
-    """Pixels without a header: their pattern is what the recipe says."""
-    check_shape(*bscans.shape)
-    pattern = recipe.scan_pattern or "line"
-    if pattern == "volume" and recipe.volume_scans not in (None, len(bscans)):
-        pattern = "line"
-    if pattern == "volume" and len(bscans) == 1:
-        raise Unusable("one B-scan is no volume: pass --by-folder if each folder holds one")
-    return Volume(id="", pattern=pattern, bscans=bscans)
-
-
-def _folder(item: Item, recipe: Scans, read: Read, skip: Skip) -> Volume:
+def _read_folder(item: Item, recipe: Scans, read: Read, skip: Skip) -> Volume:
     bscans = []
     for page in item.pages:
-        name = page.entry.name.rpartition("/")[2]
+        name = file_name(page.entry.name)
         try:
             data = read(page.entry)
             with decoding_errors(_DAMAGED):
-                found = [pictures.grey(one) for one in pictures.pages(data)]
+                bscan, *others = map(pictures.grey, pictures.pages(data))
         except Unusable as reason:
             raise Unusable(f"its B-scan {name} is unusable: {reason}") from None
-        if len(found) > 1:
+        if others:
             raise Unusable(f"{name} is itself a stack of B-scans: leave out --by-folder")
-        bscans += found
-        check_shape(len(item.pages), *found[0].shape)
-    volume = _plain(_stacked(bscans), recipe)
-    return _drawn(volume, item.pages, recipe, read, skip)
+        check_shape(len(item.pages), *bscan.shape)
+        bscans.append(bscan)
+    volume = plain_volume(pictures.stack_pictures(bscans), recipe)
+    return _with_masks(volume, item.pages, recipe, read, skip)
 
 
 def _check_numbering(stems: Sequence[str], pattern: str) -> None:
-    """A missing, repeated or misplaced B-scan would shift the others of a raster."""
+    """Refuse a folder with a missing, repeated or misplaced B-scan, which would shift the rest."""
     numbers = [[float(number) for number in re.findall(r"\d+", stem)] for stem in stems]
     counters = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
     alike = len({re.sub(r"\d+", "0", stem.casefold()) for stem in stems}) == 1
@@ -149,122 +124,37 @@ def _check_numbering(stems: Sequence[str], pattern: str) -> None:
         raise Unusable(f"a B-scan is missing after {stems[int(steps.argmax())]}")
 
 
-def _matlab(data: bytes, recipe: Scans) -> Volume:
-    if not (names := recipe.mat):
-        raise Unusable("a MATLAB file needs a recipe that names its variables: see --dataset")
-    if (values := matlab.variable(data, names.bscans)) is None:
-        raise Unusable(f"it has no variable {names.bscans}")
-    volume = _plain(from_raw(values) if names.raw else full_range(values), recipe)
-    first, second = (
-        _matlab_lines(data, name, volume.shape, recipe) if name else None
-        for name in (names.lines, names.second_lines)
-    )
-    return _with_lines(volume, first, second, recipe)
-
-
-def _matlab_lines(
-    data: bytes, name: str, shape: tuple[int, int, int], recipe: Scans
-) -> np.ndarray | None:
-    assert recipe.mat
-    if (lines := matlab.variable(data, name)) is None:
-        return None
-    if lines.shape != (shape[0], len(recipe.boundaries), shape[2]):
-        raise Unusable(
-            f"its variable {name} is not of size {len(recipe.boundaries)} x {shape[2]} x "
-            f"{shape[0]}, for the recipe's boundaries and the B-scans' columns and number"
-        )
-    return within(lines.astype(np.float32) - recipe.mat.first_row, shape[1])
-
-
-def _drawn(volume: Volume, owners: Sequence[Item], recipe: Scans, read: Read, skip: Skip) -> Volume:
-    """With the boundaries from the masks of `owners`, which share its B-scans equally."""
+def _with_masks(
+    volume: Volume, owners: Sequence[Item], recipe: Scans, read: Read, skip: Skip
+) -> Volume:
+    """The volume with the boundaries from the masks of `owners`: its file, or its pictures."""
     scans, rows, columns = volume.shape
-    shape = (scans // len(owners), rows, columns)
+    scans_each = scans // len(owners)
     graders: dict[str, np.ndarray] = {}
     for number, owner in enumerate(owners):
         for grader, entry in owner.masks.items():
             try:
-                data = read(entry)
+                file = _open(entry, recipe, read)
                 with decoding_errors(_DAMAGED):
-                    lines = _mask_lines(entry, data, shape, recipe)
+                    lines = _mask_lines(file, entry.suffix, (scans_each, rows, columns), recipe)
             except Unusable as reason:
                 skip(entry.name, str(reason))
                 continue
-            blank = np.full((scans, len(recipe.boundaries), columns), np.nan, np.float32)
-            graders.setdefault(grader, blank)[number * shape[0] : (number + 1) * shape[0]] = lines
-    return _with_lines(volume, graders.get(LAYERS), graders.get(SECOND_LAYERS), recipe)
+            if grader not in graders:
+                shape = scans, len(recipe.boundaries), columns
+                graders[grader] = np.full(shape, np.nan, np.float32)
+            graders[grader][number * scans_each : (number + 1) * scans_each] = lines
+    return with_drawn_lines(volume, graders.get(LAYERS), graders.get(SECOND_LAYERS), recipe)
 
 
 def _mask_lines(
-    entry: Entry, data: bytes, shape: tuple[int, int, int], recipe: Scans
+    file: ScanFile, suffix: str, shape: tuple[int, int, int], recipe: Scans
 ) -> np.ndarray:
-    if entry.suffix == "mat" and recipe.mat and recipe.mat.lines:
-        if (lines := _matlab_lines(data, recipe.mat.lines, shape, recipe)) is None:
+    if suffix == "mat" and recipe.mat and recipe.mat.lines:
+        if (lines := matlab.read_lines(file.data, recipe.mat.lines, shape, recipe)) is None:
             raise Unusable(f"it has no variable {recipe.mat.lines}")
         return lines
     if not recipe.regions:
         raise Unusable("the recipe lists no regions for this mask")
-    pages = list(pictures.pages(data))
-    if len(pages) != shape[0] or any(page.size != (shape[2], shape[1]) for page in pages):
-        raise Unusable("the mask does not have the size of its scan")
-    return np.stack([pictures.mask_boundaries(p, recipe.regions, recipe.ignored) for p in pages])
-
-
-def _with_lines(
-    volume: Volume, first: np.ndarray | None, second: np.ndarray | None, recipe: Scans
-) -> Volume:
-    if first is None or not np.isfinite(first).any():
-        return volume
-    return replace(
-        volume,
-        boundaries=first,
-        second_boundaries=second,
-        boundary_names=tuple(recipe.boundaries),
-        drawn_by="grader",
-    )
-
-
-def _spacings(
-    readings: Sequence[Reading], recipe: Scans, labels: Mapping[str, Any]
-) -> Iterator[Spacing]:
-    """A table's spacing, which is one eye's own, corrects the file's. A recipe only fills gaps.
-
-    Both describe the file's rasters, or else its straight scans. The others are in proportion.
-    """
-    rasters = [one for one in readings if one.volume.pattern == "volume"]
-    meant = rasters or [one for one in readings if one.volume.pattern != "circle"] or readings
-    agreed = all(math.isclose(one.pitch, meant[0].pitch, rel_tol=_SAME_PITCH) for one in meant)
-    listed = Spacing(*(labels[n] if labels.get(n, 0) > 0 else None for n in Spacing._fields))
-    if len({one.volume.shape for one in rasters}) > 1:
-        listed = listed._replace(between_scans_um=None)
-    for volume, _, pitch in readings:
-        scale = pitch / meant[0].pitch if meant[0].pitch else float(not pitch)
-        listed_um, given_um = (agreed * scale * (one.lateral_um or 0) for one in (listed, recipe))
-        axial_um, lateral_um, between_um = volume.spacing
-        if listed_um and lateral_um and between_um:
-            between_um *= listed_um / lateral_um
-        if volume.positions is None:  # or they give the distance
-            between_um = between_um or recipe.between_scans_um
-        yield Spacing(
-            listed.axial_um or axial_um or recipe.axial_um,
-            listed_um or lateral_um or given_um or None,
-            listed.between_scans_um or between_um,
-        )
-
-
-def _completed(
-    volume: Volume, spacing: Spacing, recipe: Scans, labels: Mapping[str, Any]
-) -> Volume:
-    if volume.positions is None and volume.pattern == "line":
-        even = spacing.between_scans_um and recipe.volume_scans in (None, volume.shape[0])
-        if recipe.scan_pattern in ("circle", "radial"):
-            volume = replace(volume, pattern=recipe.scan_pattern)
-        elif even and volume.shape[0] > 1 and recipe.scan_pattern != "line":
-            volume = replace(volume, pattern="volume")
-    volume = replace(volume, laterality=volume.laterality or str(labels.get("laterality", "")))
-    order = volume.order or recipe.scan_order or ""
-    if volume.positions is not None:
-        order = order_of(volume) if volume.pattern == "circle" else ""
-    elif volume.pattern != ("circle" if order.isupper() else "volume"):
-        order = ""
-    return with_spacing(replace(volume, order=order), spacing)
+    pages = layer_masks.mask_pages(file, suffix, shape)
+    return np.stack([layer_masks.mask_boundaries(p, recipe.regions, recipe.ignored) for p in pages])

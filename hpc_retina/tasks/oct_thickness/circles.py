@@ -17,7 +17,7 @@ _ARCS = {
     "nasal_inferior": (247.5, 22.5),
     "temporal_inferior": (292.5, 22.5),
 }
-"""Each one's middle and half its width, in degrees."""
+"""Each sector's middle and half its width, in degrees."""
 SECTORS = ("whole_circle", *_ARCS)
 
 
@@ -27,8 +27,9 @@ def _arc(values: np.ndarray, degrees: np.ndarray, middle: float, half: float) ->
 
 
 def circle_sectors(volume: Volume, values: np.ndarray) -> dict[str, Sector]:
-    """`values` are (scans, columns), where several scans repeat one circle."""
-    sectors, degrees = {"whole_circle": sector_mean(values)}, degrees_of(volume)
+    """The mean thickness of each sector, from (scans, columns) values of one repeated circle."""
+    sectors = {"whole_circle": sector_mean(values)}
+    degrees = degrees_of(volume)
     for name, arc in _ARCS.items():
         if degrees is None:
             sectors[name] = Sector(reason="the circle's start and direction are not stated")
@@ -40,7 +41,7 @@ def circle_sectors(volume: Volume, values: np.ndarray) -> dict[str, Sector]:
 
 
 def profile(volume: Volume, values: np.ndarray) -> np.ndarray | None:
-    """The mean around 0, 5, 10 ... degrees, if those are known."""
+    """The mean thickness around 0, 5, 10 ... degrees; None if the angles are unknown."""
     if (degrees := degrees_of(volume)) is None or not volume.laterality:
         return None
     half = max(PROFILE_STEP / 2, 180 / len(degrees))

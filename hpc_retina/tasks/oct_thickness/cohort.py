@@ -1,4 +1,4 @@
-"""Figures for a whole cohort, gathered a volume at a time."""
+"""Means and intervals for a whole cohort, gathered one volume at a time."""
 
 import math
 from collections import defaultdict
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpc_retina.metrics.bootstrap import by_patient
+from hpc_retina.store.patient_ids import patient_key
+from hpc_retina.tasks.oct_thickness.agreement import ERRORS
 from hpc_retina.tasks.oct_thickness.measurement import SECTORS, Row
 
-ERRORS = ("unsigned_px", "signed_px", "unsigned_um", "signed_um", "missed", "dice")
-_COLUMNS = ("mean", *SECTORS)
-_USUAL_CIRCLE_MM, _CIRCLE_STEP_MM = 3.5, 0.6
+_COLUMNS = ("mean", *SECTORS, "volume_mm3")
+_USUAL_CIRCLE_MM = 3.5
+_CIRCLE_STEP_MM = 0.6
 
 
 class Moments:
-    """The running count, mean and standard deviation of arrays, less their NaNs."""
+    """The running count, mean and standard deviation of arrays, leaving out NaNs."""
 
     def __init__(self) -> None:
         self._sums: Any = 0
@@ -40,13 +42,13 @@ class Moments:
 
 
 class Group(NamedTuple):
-    """Scans whose thickness may be averaged."""
+    """A kind of scan whose thicknesses may be averaged."""
 
     pattern: str
     drawn_by: str
     unit: str
     diameter_mm: float | None
-    """Of a circle, roughly: the nerve fibres thin with distance from the disc."""
+    """A circle's rounded diameter, since the nerve fibre layer thins away from the disc."""
 
     @classmethod
     def of(cls, row: Row) -> "Group":
@@ -62,27 +64,30 @@ def _number(value: float) -> float | None:
 
 
 class Cohort:
+    """The running statistics of thickness and of errors."""
+
     def __init__(self) -> None:
         self._sectors: dict[Group, dict[str, Moments]] = defaultdict(lambda: defaultdict(Moments))
-        self.shapes: dict[Group, dict[str, Moments]] = defaultdict(lambda: defaultdict(Moments))
+        self.maps: dict[Group, dict[str, Moments]] = defaultdict(lambda: defaultdict(Moments))
         """Each layer's maps or profiles."""
         self._errors: dict[str, dict[str, dict[tuple[str, str], Moments]]] = defaultdict(dict)
         """By comparison and patient, and then by boundary or layer."""
 
-    def add_thickness(self, row: Row, shape: np.ndarray | None) -> None:
+    def add_thickness(self, row: Row, layer_map: np.ndarray | None) -> None:
         values = np.array([row.get(name) for name in _COLUMNS], float)
         self._sectors[Group.of(row)][row["layer"]].add(values)
-        if shape is not None:
-            self.shapes[Group.of(row)][row["layer"]].add(shape)
+        if layer_map is not None:
+            self.maps[Group.of(row)][row["layer"]].add(layer_map)
 
     def add_errors(self, row: Row) -> None:
-        own = self._errors[row["comparison"]].setdefault(
-            row["patient"].casefold(), defaultdict(Moments)
-        )
+        patients = self._errors[row["comparison"]]
+        moments = patients.setdefault(patient_key(row["patient"]), defaultdict(Moments))
         subject = ("layers", row["layer"]) if "layer" in row else ("boundaries", row["boundary"])
-        own[subject].add(np.array([row.get(name) for name in ERRORS], float))
+        moments[subject].add(np.array([row.get(name) for name in ERRORS], float))
 
     def thickness(self) -> list[dict[str, Any]]:
+        """For each group, the count, mean and standard deviation of every layer and sector."""
+
         def described(moments: Moments) -> dict[str, Any]:
             figures = zip(_COLUMNS, moments.count, moments.mean, moments.sd, strict=True)
             return {
@@ -92,7 +97,7 @@ class Cohort:
             }
 
         return [
-            {**group._asdict(), "layers": {name: described(one) for name, one in layers.items()}}
+            {**group._asdict(), "layers": {name: described(layers[name]) for name in layers}}
             for group, layers in self._sectors.items()
         ]
 
@@ -102,27 +107,27 @@ class Cohort:
 
 
 def _estimates(patients: Mapping[str, Mapping[tuple[str, str], Moments]]) -> dict[str, Any]:
-    subjects = list(dict.fromkeys(subject for own in patients.values() for subject in own))
+    subjects = list(dict.fromkeys(subject for patient in patients.values() for subject in patient))
     counts, sums = np.zeros((2, len(patients), len(subjects), len(ERRORS)))
-    for number, own in enumerate(patients.values()):
-        for subject, moments in own.items():
+    for number, patient in enumerate(patients.values()):
+        for subject, moments in patient.items():
             at = number, subjects.index(subject)
             counts[at], sums[at] = moments.count, np.nan_to_num(moments.mean) * moments.count
     # A figure that some volumes lack, such as micrometres, would describe another cohort.
-    whole = (counts.sum(axis=0) == counts.sum(axis=0).max(axis=1, keepdims=True)) | np.array(
-        [not name.endswith("_um") for name in ERRORS]
-    )
-    wanted = np.argwhere(whole & counts.any(axis=0))
+    totals = counts.sum(axis=0)
+    complete = totals == totals.max(axis=1, keepdims=True)
+    in_um = np.array([name.endswith("_um") for name in ERRORS])
+    wanted = np.argwhere((complete | ~in_um) & (totals > 0))
 
     def means(weights: np.ndarray) -> dict[str, float]:
-        total, count = (np.tensordot(weights, one, axes=1) for one in (sums, counts))
+        total, count = np.tensordot(weights, sums, axes=1), np.tensordot(weights, counts, axes=1)
         return {
             f"{s},{e}": float(total[s, e] / count[s, e]) if count[s, e] else math.nan
             for s, e in wanted
         }
 
     estimates = by_patient(patients, means)
-    volumes = int(counts.sum(axis=0).max())
+    volumes = int(totals.max())
     result: dict[str, Any] = {
         "volumes": volumes,
         "patients": len(patients),

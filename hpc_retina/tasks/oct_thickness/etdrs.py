@@ -1,5 +1,6 @@
 """The fovea of a raster of B-scans, and the ETDRS grid around it: rings of 1, 3 and 6 mm."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +17,7 @@ from hpc_retina.tasks.oct_thickness.thickness import (
     NO_EYE,
     Layer,
     Sector,
+    ThicknessMap,
     sector_mean,
 )
 
@@ -27,21 +29,31 @@ SECTORS = (
     "inner_ring",
     "outer_ring",
 )
-WIDEST_GAP_UM = 400
+MAX_GAP_UM = 400
 """Thickness is interpolated between B-scans up to this far apart."""
 MAP_STEP_UM = 100
+VOLUMES = (*(f"{name}_mm3" for name in SECTORS[:-2]), "volume_mm3")
+"""The columns for the nine sectors' volumes, and for that of the whole grid."""
+
+# In the centre, what cannot be measured is often the very lesion that would change the mean. With
+# these limits, a hole that is left out or interpolated over moves it by no more than about 15 um.
+MIN_CENTRE_COVERAGE = 0.95
+MAX_CENTRE_INTERPOLATED = 0.28
 
 _FINE_UM = 20
-_SEARCH_UM, _SEARCH_STEP_UM = 2500, 40
-_PIT_UM, _RIM_UM = 200, 800
-_MIN_DEPTH = {True: 0.25, False: 0.06}
-"""As a share of the rim's thickness, for the inner retina and for the whole."""
+_SEARCH_UM = 2500
+_SEARCH_STEP_UM = 40
+_PIT_UM = 200
+_RIM_UM = 800
+# How deep a pit must be, as a share of the thickness on its rim.
+_MIN_INNER_RETINA_DEPTH = 0.25
+_MIN_WHOLE_RETINA_DEPTH = 0.06
 _MAX_NERVE_FIBRES = 0.18
 """Of the whole retina on the rim: about 0.07 around a fovea, and 0.3 around an optic cup."""
 
 
 class Place(NamedTuple):
-    """Counted from 0, and not always whole."""
+    """A point in a raster, counted from 0. It can lie between B-scans and between columns."""
 
     scan: float
     column: float
@@ -49,6 +61,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Raster:
+    """Where the B-scans and columns of an even raster lie on the fundus."""
+
     axes: np.ndarray
     """(2, 2): the columns are the steps to the next B-scan and the next column, in micrometres to
     the right and downwards."""
@@ -89,23 +103,36 @@ class Raster:
     def around(self, values: np.ndarray, origin: Place, offsets_um: np.ndarray) -> np.ndarray:
         """(scans, columns) values on a square grid, as a right eye is seen: nasal on the right.
 
-        NaN outside the scan and in any gap too wide to interpolate.
+        NaN outside the scan, and where the nearest value is NaN.
         """
-        right, down = np.meshgrid(offsets_um, offsets_um)
-        at = self.indices(origin, -right if self.laterality == "left" else right, down)
-        last = np.reshape(self.shape, (2, 1, 1)) - 1
-        inside = ((at >= -0.5) & (at <= last + 0.5)).all(axis=0)
-        bridged = self._bridged(values)
-        absent = np.isnan(bridged)
-        inside &= ndimage.map_coordinates(absent, at, order=0, mode="nearest") == 0
+        absent = np.isnan(values)
+        at = self._grid_indices(origin, offsets_um)
+        inside = self._is_measured(absent, at)
         steps_um = np.linalg.norm(self.axes, axis=0)
         nearest = ndimage.distance_transform_edt(absent, steps_um, False, return_indices=True)
         plane = np.full(inside.shape, np.nan)
         # Cubic, since straight lines between sparse B-scans would fill in the foveal pit.
-        plane[inside] = ndimage.map_coordinates(bridged[*nearest], at[:, inside], mode="nearest")
+        plane[inside] = ndimage.map_coordinates(values[*nearest], at[:, inside], mode="nearest")
         return plane.clip(0)
 
-    def _bridged(self, values: np.ndarray) -> np.ndarray:
+    def measured_around(
+        self, values: np.ndarray, origin: Place, offsets_um: np.ndarray
+    ) -> np.ndarray:
+        """bool: where `around` would give a value."""
+        return self._is_measured(np.isnan(values), self._grid_indices(origin, offsets_um))
+
+    def _grid_indices(self, origin: Place, offsets_um: np.ndarray) -> np.ndarray:
+        nasal, inferior = np.meshgrid(offsets_um, offsets_um)
+        return self.indices(origin, -nasal if self.laterality == "left" else nasal, inferior)
+
+    def _is_measured(self, absent: np.ndarray, at: np.ndarray) -> np.ndarray:
+        last = np.reshape(self.shape, (2, 1, 1)) - 1
+        inside = ((at >= -0.5) & (at <= last + 0.5)).all(axis=0)
+        return inside & (ndimage.map_coordinates(absent, at, order=0, mode="nearest") == 0)
+
+    def filled(self, thickness: ThicknessMap) -> np.ndarray:
+        """The thickness, with left-out B-scans interpolated where the gap is narrow enough."""
+        values = thickness.values
         scans, known = np.arange(len(values))[:, None], np.isfinite(values)
         before = np.maximum.accumulate(np.where(known, scans, 0))
         after = np.minimum.accumulate(np.where(known, scans, len(values) - 1)[::-1])[::-1]
@@ -116,22 +143,29 @@ class Raster:
         # A parabola, bent as the B-scans on either side of the gap suggest.
         bend = np.nan_to_num((later - second) - (first - earlier)) / (2 * (after - before + 1))
         between = first + (scans - before) * (slope - bend * (after - scans))
-        return np.where((after - before) * self.between_um < WIDEST_GAP_UM + 1, between, np.nan)
+        narrow = (after - before) * self.between_um < MAX_GAP_UM + 1
+        return np.where(thickness.fillable & narrow, between, values)
 
 
 def _offsets(reach_um: float, step_um: float) -> np.ndarray:
     return np.arange(-round(reach_um / step_um), round(reach_um / step_um) + 1) * step_um
 
 
-def find_fovea(raster: Raster, maps: Mapping[Layer, np.ndarray], whole: Layer) -> Place | None:
+def find_fovea(raster: Raster, maps: Mapping[Layer, ThicknessMap], whole: Layer) -> Place | None:
     """The deepest pit within 2.5 mm of the middle, if it has a rim all round and is no optic cup.
 
-    It is sought in the inner retina if that is segmented, whose pit outlasts an oedema.
+    It is sought in the inner retina if that is segmented, whose pit survives most oedema.
     """
     offsets = _offsets(_SEARCH_UM + 2 * _RIM_UM, _SEARCH_STEP_UM)
     right, down = np.meshgrid(offsets, offsets)
-    inner = INNER_RETINA in maps
-    plane = raster.around(maps[INNER_RETINA if inner else whole], raster.middle, offsets)
+
+    def plane_of(layer: Layer) -> np.ndarray:
+        return raster.around(raster.filled(maps[layer]), raster.middle, offsets)
+
+    if INNER_RETINA in maps:
+        plane, min_depth = plane_of(INNER_RETINA), _MIN_INNER_RETINA_DEPTH
+    else:
+        plane, min_depth = plane_of(whole), _MIN_WHOLE_RETINA_DEPTH
     (floor, measured), (level, _) = (_blurred(plane, um) for um in (_PIT_UM, _RIM_UM))
     allowed = (np.hypot(right, down) <= _SEARCH_UM) & (measured > 0.8)
     depth = np.where(allowed, level - floor, -np.inf)
@@ -143,12 +177,10 @@ def find_fovea(raster: Raster, maps: Mapping[Layer, np.ndarray], whole: Layer) -
     rim = np.abs(np.hypot(x, y) - 1.25 * _RIM_UM) < _PIT_UM
     sides = [plane[rim & side] for side in (x > abs(y), -x > abs(y), y > abs(x), -y > abs(x))]
     heights = [np.nanmean(side) for side in sides if np.isfinite(side).any()]
-    if len(heights) < 2 or floor[peak] > (1 - _MIN_DEPTH[inner]) * min(heights):
+    if len(heights) < 2 or floor[peak] > (1 - min_depth) * min(heights):
         return None
     if NERVE_FIBRES in maps and whole != NERVE_FIBRES:
-        fibres, retina = (
-            raster.around(maps[n], raster.middle, offsets)[rim] for n in (NERVE_FIBRES, whole)
-        )
+        fibres, retina = plane_of(NERVE_FIBRES)[rim], plane_of(whole)[rim]
         if np.nansum(fibres) > _MAX_NERVE_FIBRES * np.nansum(retina):
             return None
     nasal, inferior = (
@@ -164,14 +196,14 @@ def find_fovea(raster: Raster, maps: Mapping[Layer, np.ndarray], whole: Layer) -
 def _blurred(plane: np.ndarray, sigma_um: float) -> tuple[np.ndarray, np.ndarray]:
     """The local mean of what is measured, and the share that is."""
     total, weight = (
-        ndimage.gaussian_filter(one, sigma_um / _SEARCH_STEP_UM, mode="constant")
-        for one in (np.nan_to_num(plane), np.isfinite(plane).astype(float))
+        ndimage.gaussian_filter(values, sigma_um / _SEARCH_STEP_UM, mode="constant")
+        for values in (np.nan_to_num(plane), np.isfinite(plane).astype(float))
     )
     return total / weight.clip(1e-9), weight
 
 
 def _vertex(before: float, top: float, after: float) -> float:
-    """Of the parabola through three samples, from the middle one."""
+    """How far the vertex of the parabola through three samples lies from the middle one."""
     return 0.5 * (after - before) / max(2 * top - before - after, 1e-12)
 
 
@@ -193,17 +225,44 @@ def _fine_offsets() -> np.ndarray:
     return _offsets(RADII_UM[-1], _FINE_UM)
 
 
-def etdrs_sectors(raster: Raster, values: np.ndarray, fovea: Place) -> dict[str, Sector]:
-    plane = raster.around(values, fovea, _fine_offsets())
-    sectors = {name: sector_mean(plane[_sector_masks()[name]]) for name in SECTORS}
+class GridMeasures(NamedTuple):
+    """One layer's thickness on the ETDRS grid."""
+
+    sectors: dict[str, Sector]
+    map: np.ndarray | None
+    """(61, 61), with superior at the top and nasal on the right; None if the sides are unknown."""
+    centre_measured_share: float
+    """The share of the central millimetre that is measured, and not interpolated."""
+
+
+def measure_grid(raster: Raster, fovea: Place, thickness: ThicknessMap) -> GridMeasures:
+    """Measure one layer on the grid around `fovea`."""
+    plane = raster.around(raster.filled(thickness), fovea, _fine_offsets())
+    masks = _sector_masks()
+    sectors = {name: sector_mean(plane[masks[name]]) for name in SECTORS}
+    sectors["centre"] = sector_mean(plane[masks["centre"]], MIN_CENTRE_COVERAGE)
+    central = _offsets(RADII_UM[0], _FINE_UM)
+    in_centre = np.hypot(*np.meshgrid(central, central)) < RADII_UM[0]
+    share = float(raster.measured_around(thickness.values, fovea, central)[in_centre].mean())
+    if share < 1 - MAX_CENTRE_INTERPOLATED:
+        sectors["centre"] = Sector(reason=f"only {math.floor(100 * share)}% is measured")
     for name in SECTORS:
         if name.endswith(("nasal", "temporal")) and not raster.laterality:
             sectors[name] = Sector(reason=NO_EYE)
         if name.endswith(("superior", "inferior")) and not raster.upright:
             sectors[name] = Sector(reason="the order of the B-scans is not stated")
-    return sectors
+    step = MAP_STEP_UM // _FINE_UM
+    sides_known = raster.laterality and raster.upright
+    return GridMeasures(sectors, plane[::step, ::step] if sides_known else None, share)
 
 
-def centred_map(raster: Raster, values: np.ndarray, fovea: Place) -> np.ndarray:
-    """(61, 61) over the grid's square, with superior at the top and nasal on the right."""
-    return raster.around(values, fovea, _offsets(RADII_UM[-1], MAP_STEP_UM))
+def sector_volumes(sectors: Mapping[str, Sector]) -> dict[str, float]:
+    """The columns `VOLUMES`, in cubic millimetres, from mean thicknesses in micrometres."""
+    centre, inner, outer = np.diff(np.pi * (np.array([0, *RADII_UM]) / 1000) ** 2).tolist()
+    areas_mm2 = {"centre": centre, "inner_ring": inner, "outer_ring": outer}
+    total = sum(area * sectors[name].value / 1000 for name, area in areas_mm2.items())
+    volumes = {"centre_mm3": centre * sectors["centre"].value / 1000, "volume_mm3": total}
+    for ring, area in (("inner", inner), ("outer", outer)):
+        for side in SIDES:
+            volumes[f"{ring}_{side}_mm3"] = area / 4 * sectors[f"{ring}_{side}"].value / 1000
+    return volumes

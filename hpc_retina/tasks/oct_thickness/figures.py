@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from hpc_retina.tasks.oct_thickness.circles import PROFILE_STEP
 from hpc_retina.tasks.oct_thickness.cohort import Moments
 from hpc_retina.tasks.oct_thickness.etdrs import MAP_STEP_UM, RADII_UM, Place, Raster
 from hpc_retina.tasks.oct_thickness.measurement import Row
-from hpc_retina.tasks.oct_thickness.thickness import thickness, whole_retina
+from hpc_retina.tasks.oct_thickness.thickness import thickness_map, whole_retina
 
 UNITS = {"um": "µm", "px": "pixels"}
 _COLOURS = ("#0072b2", "#999999", "#e69f00")
@@ -36,6 +37,7 @@ def _grid_lines() -> list[np.ndarray]:
 
 
 def mean_maps(layers: Mapping[str, Moments], unit: str) -> Figure:
+    """The cohort's mean map of each layer, under the ETDRS grid."""
     figure, panels = _panels(len(layers), 4, (2.7, 2.4))
     edge = RADII_UM[-1] + MAP_STEP_UM / 2
     for axes, (layer, moments) in zip(panels, layers.items(), strict=True):
@@ -49,11 +51,12 @@ def mean_maps(layers: Mapping[str, Moments], unit: str) -> Figure:
     return figure
 
 
-def own_maps(volumes: Sequence[tuple[Row, Volume]]) -> Figure:
+def volume_maps(volumes: Sequence[tuple[Row, Volume]]) -> Figure:
     """The whole retina of single volumes, by scan and column, so that a fovea can be read off."""
     figure, panels = _panels(len(volumes), 4, (2.9, 2.5))
     for axes, (row, volume) in zip(panels, volumes, strict=True):
-        values = thickness(volume, whole_retina(volume.boundary_names), keep_flagged=True)
+        unflagged = replace(volume, flagged=None)
+        values = thickness_map(unflagged, whole_retina(volume.boundary_names)).values
         raster = Raster.of(volume)
         upwards = raster and raster.axes[1, 0] < 0
         shown = axes.imshow(
@@ -77,6 +80,7 @@ def own_maps(volumes: Sequence[tuple[Row, Volume]]) -> Figure:
 
 
 def profiles(layers: Mapping[str, Moments], unit: str) -> Figure:
+    """The cohort's mean and standard deviation of each layer around the disc."""
     figure, panels = _panels(len(layers), 3, (3.5, 2.2))
     degrees = np.arange(0, 361, PROFILE_STEP)
     for axes, (layer, moments) in zip(panels, layers.items(), strict=True):
@@ -90,13 +94,16 @@ def profiles(layers: Mapping[str, Moments], unit: str) -> Figure:
 
 
 def errors(comparisons: Mapping[str, Any]) -> Figure:
+    """The mean unsigned error of each boundary, with a bar for each comparison."""
     figure, (axes,) = _panels(1, 1, (9, 3))
-    names = list(dict.fromkeys(name for own in comparisons.values() for name in own["boundaries"]))
+    names = list(
+        dict.fromkeys(name for result in comparisons.values() for name in result["boundaries"])
+    )
     width = 0.8 / len(comparisons)
-    for number, (comparison, own) in enumerate(comparisons.items()):
-        estimates = [own["boundaries"].get(name, {}).get("unsigned_px", {}) for name in names]
+    for number, (comparison, result) in enumerate(comparisons.items()):
+        estimates = [result["boundaries"].get(name, {}).get("unsigned_px", {}) for name in names]
         value, low, high = (
-            np.array([one.get(key) for one in estimates], float) for key in ("value", "low", "high")
+            np.array([bar.get(key) for bar in estimates], float) for key in ("value", "low", "high")
         )
         places = np.arange(len(names)) + (number + 0.5) * width - 0.4
         axes.bar(places, value, width, color=_COLOURS[number], label=comparison)
@@ -108,6 +115,7 @@ def errors(comparisons: Mapping[str, Any]) -> Figure:
 
 
 def save_pictures(pictures: Sequence[np.ndarray], captions: Sequence[str], pdf: Path) -> None:
+    """Write a gallery of B-scans as one PDF page."""
     figure, panels = _panels(len(pictures), 2, (5, 2.6))
     for axes, picture, caption in zip(panels, pictures, captions, strict=True):
         axes.imshow(picture, interpolation="none")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hpc_retina.ingest.archives import Unusable
-from hpc_retina.ingest.oct.pictures import mask_boundaries
+from hpc_retina.ingest.oct.layer_masks import mask_boundaries
 
 
 @given(st.lists(st.lists(st.integers(0, 4), min_size=3, max_size=3), min_size=1, max_size=6))

@@ -1,8 +1,6 @@
 import io
-import os
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -19,6 +17,7 @@ from scanners import (
     radial_and_circles,
     scan,
     tiff,
+    topcon,
     vol,
     volumes_of,
 )
@@ -38,25 +37,14 @@ WRITERS = {
     "vol": vol,
     "e2e": lambda volume: e2e((HOSPITAL_ID, volume)),
     "dcm": dicom,
+    "fda": topcon,
     "tif": lambda volume: tiff(volume.bscans),
 }
 
 
-@pytest.fixture
-def made(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-
-    def run(files, out="set", **options):
-        return ingest(write_files(tmp_path / "in", files), out=tmp_path / out, **options)
-
-    return run
-
-
 @pytest.fixture(scope="session")
-def real_scans():
-    if not os.environ.get("HPC_RETINA_TEST_DATA"):
-        pytest.skip("set HPC_RETINA_TEST_DATA to the folder of real scans (docs/oct.md)")
-    return Path(os.environ["HPC_RETINA_TEST_DATA"]) / "oct"
+def real_scans(real_data):
+    return real_data.parent / "oct"
 
 
 def centred(positions):
@@ -116,7 +104,7 @@ def test_a_file_cut_anywhere_is_refused_or_still_whole(suffix, share):
     data = data[: int(share * (len(data) - 1))]
     item = Item(Entry(f"a.{suffix}", len(data), 0, "", ()), {}, {})
     try:
-        (reading,) = read_item(item, None, lambda entry: data, print)
+        (reading,) = read_item(item, None, lambda entry: data, print).values()
     except Unusable:
         return
     np.testing.assert_array_equal(reading.volume.bscans, scan().bscans)
@@ -145,10 +133,15 @@ def test_one_given_spacing_is_not_taken_for_every_series_of_a_file(made):
     }
     _, lateral_um, between_um = scan().spacing
     stored = volumes_of(made(files, lateral_um=lateral_um, between_scans_um=between_um))
-    for name, truth in (("a#1", circle), ("a#2", scan()), ("a#3", sparse)):
+    for name, truth in {
+        "a#1": circle,
+        "a#2": scan(),
+        "a#3": sparse,
+        "b#1": scan(),
+        "b#2": fine,
+    }.items():
         found, true = np.array([stored[name].spacing, truth.spacing], float)
         np.testing.assert_allclose(found, true, rtol=1e-3)
-    assert stored["b#1"].spacing[1:] == stored["b#2"].spacing[1:] == (None, None)
 
 
 def test_the_circles_that_end_a_radial_scan_are_circles_of_their_own_size(made):

@@ -15,8 +15,9 @@ from hpc_retina import UserError, assess, export, ingest, open_set
 from hpc_retina.phantoms.oct import BOUNDARIES, Eye
 from hpc_retina.tasks.oct_thickness.agreement import layer_dice
 from hpc_retina.tasks.oct_thickness.etdrs import Place
-from hpc_retina.tasks.oct_thickness.foveas import match_foveas, read_foveas
 from hpc_retina.tasks.oct_thickness.measurement import measure_thickness
+from hpc_retina.tasks.oct_thickness.review import review_volume
+from hpc_retina.tasks.oct_thickness.user_tables import match_foveas, read_foveas
 
 OFF_CENTRE = (430, -310)
 LAYERS = [f"{upper} to {lower}" for upper, lower in pairwise(BOUNDARIES)]
@@ -45,7 +46,8 @@ def true_sectors(eye):
 
 
 def rows_of(volume, centre="detect", keep_flagged=False):
-    return {row["layer"]: row for row in measure_thickness(volume, centre, keep_flagged).rows}
+    measured = review_volume(volume, keep_flagged=keep_flagged).measured
+    return {row["layer"]: row for row in measure_thickness(measured, centre).rows}
 
 
 def assert_true(rows, eye):
@@ -168,6 +170,45 @@ def test_flagged_scans_are_bridged_if_few_and_never_measured():
     )
 
 
+def test_columns_where_a_boundary_is_not_seen_are_never_filled_in():
+    def with_hole(radius_um, centre_um=OFF_CENTRE, flagged=()):
+        volume = segmented(raster(), flagged=flagged)
+        hole = np.linalg.norm(volume.positions - centre_um, axis=-1) < radius_um
+        volume.boundaries[:, 0][hole] = np.nan
+        return rows_of(volume, Place(whole["fovea_scan"], whole["fovea_column"])), hole
+
+    whole = rows_of(raster())["ILM to BM"]
+    assert whole["measured_share"] == whole["centre_measured_share"] == 1
+    for flagged in ((), (26,)):
+        rows, hole = with_hole(140, flagged=flagged)
+        assert np.isnan([rows["ILM to BM"][name] for name in ("centre", "volume_mm3")]).all()
+        assert "centre: only" in rows["ILM to BM"]["empty_because"]
+        assert np.isfinite([rows["ILM to BM"]["inner_nasal"], rows[LAYERS[-1]]["centre"]]).all()
+    rows, hole = with_hole(300, (2400, 0))
+    assert rows["ILM to BM"]["measured_share"] == pytest.approx(1 - hole.mean())
+    assert_true(rows, Eye(0))
+
+
+def test_the_centre_is_not_made_up_from_the_b_scans_beside_a_wide_gap():
+    dense = scan("volume", "right", 0, 121, 96)
+    narrow, wide = (
+        rows_of(segmented(dense, flagged=scans), "middle")["ILM to BM"]
+        for scans in ([60], range(58, 63))
+    )
+    assert narrow["centre_measured_share"] == pytest.approx(0.92, abs=0.02)
+    assert np.isfinite(narrow["centre"]) and np.isnan(wide["centre"])
+
+
+def test_volumes_are_thickness_times_area():
+    row, truth = rows_of(raster())["ILM to BM"], true_sectors(Eye(0))
+    areas = {"centre": np.pi / 4, "inner": np.pi / 2, "outer": np.pi * 27 / 16}
+    volumes = {name: areas[name.split("_")[0]] * truth[name].sum() / 1000 for name in truth}
+    assert {name: row[f"{name}_mm3"] for name in truth} == pytest.approx(volumes, rel=0.005)
+    assert row["volume_mm3"] == pytest.approx(sum(volumes.values()), rel=0.005)
+    in_pixels = replace(raster(), spacing=raster().spacing._replace(axial_um=None))
+    assert "volume_mm3" not in rows_of(in_pixels)["ILM to BM"]
+
+
 def test_a_flat_retina_or_an_optic_cup_has_no_fovea_unless_one_is_given():
     volume = raster()
     flat = replace(volume, boundaries=np.broadcast_to(volume.boundaries[:1, :, :1], (49, 8, 96)))
@@ -251,8 +292,9 @@ def test_errors_leave_out_seen_patients_keep_flagged_scans_and_stand_beside_a_gr
         model[name]["value"] for name in ("unsigned_px", "signed_px", "unsigned_um")
     ] == pytest.approx([1.6, 0, 1.6 * 3.9], abs=1e-4)
     assert model["unsigned_px"]["low"] < 1.6 < model["unsigned_px"]["high"]
+    assert model["within_95"]["value"] == 0  # each line is off by two standard deviations or more
     assert second["signed_px"]["value"] == pytest.approx(-1)
-    assert "fitted or selected on their patient or scan: 1." in capsys.readouterr().out
+    assert "trained or validated on their patient or scan: 1." in capsys.readouterr().out
     assert "phantom000" not in set(pd.read_csv(out / "errors.csv")["patient"])
     table = thickness_of(out)
     assert table["flagged_scans"].tolist() == [0, 1, 0, 0, 0, 0, 1] and "'=<b>$x^$" in table.index
@@ -294,9 +336,11 @@ def test_a_segmentation_that_was_moved_apart_needs_its_reference_for_errors(coho
 def test_what_cannot_be_assessed_is_refused_with_the_next_move(cohort, tmp_path):
     for options, message in [
         ({"where": "pattern=volume"}, "Run `hpc-retina segment`"),
-        ({"sample": 100}, "--sample is not for OCT"),
+        ({"sample": 100}, "--sample is for .*, and this is an OCT set"),
         ({"reference": cohort / "scans"}, "Leave out --reference"),
         ({"fovea": "centre"}, "is not a file"),
+        ({"review": "none.csv"}, "is not a file"),
+        ({"edits": tmp_path}, "Give the folder that `hpc-retina export` wrote"),
     ]:
         with pytest.raises(UserError, match=message):
             assess(cohort / "scans", **options, out=tmp_path / "out")
