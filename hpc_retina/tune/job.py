@@ -1,5 +1,6 @@
 """`tune`: search a space on validation patients, and hand the winner to `train`."""
 
+import shlex
 import shutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -88,7 +89,8 @@ class TuneJob(SearchJob):
 
     @property
     def _filter(self) -> str:
-        return describe_where(self.options.where)
+        """As it is typed in a shell, where a bare > would redirect."""
+        return shlex.join(describe_where({key: v}) for key, v in self.options.where.items())
 
     def settings(self) -> dict[str, Any]:
         return {**self.space.recorded(), "where": self.options.where}

@@ -6,6 +6,7 @@ from support import ROOT, cli, images_of, json_of, write_files
 
 import hpc_retina
 from hpc_retina import UserError, registry
+from hpc_retina.cli.demo import write_phantoms
 from hpc_retina.cli.main import main
 
 EXAMPLE = ROOT / "docs/examples/flow_matching.py"
@@ -39,7 +40,9 @@ def test_every_command_takes_the_example_from_outside_the_checkout(data, tmp_pat
     model = hpc_retina.load_model("run", plugin="my flow.py")
     assert abs(images_of(tmp_path / "synthetic") - model.sample(range(24))).max() <= 1
     options = {"plugin": "my flow.py", "features": False}
-    result = hpc_retina.assess("synthetic", reference=str(data), out="result", **options)
+    labels = write_phantoms(tmp_path / "more", 50)
+    real = hpc_retina.ingest(labels.parent, size=32, out="real")
+    result = hpc_retina.assess("synthetic", reference=real, out="result", **options)
     assert json_of(result / "metrics.json")["copies"]["synthetic"]["training_known"]
 
     space = 'method = "flow"\npreset = "smoke"\nspace = { lr = [0.001, 0.002] }'

@@ -199,7 +199,7 @@ def test_every_preset_is_valid():
 
 def test_the_kaplan_networks_have_the_published_layers(data):
     chosen = select_images([ImageSet(data)], resolve_config("gan", "smoke", None, {}))[0]
-    chosen = replace(chosen, train=replace(chosen.train, size=64))
+    chosen = replace(chosen, size=64)
     gan, vae = (
         kind(resolve_config(m, "kaplan", None, {}), chosen)
         for m, kind in (("gan", KaplanGan), ("vae", KaplanVae))

@@ -11,7 +11,7 @@ from hpc_retina.metrics.leakage import SeenPatients
 from hpc_retina.store.lineage import run_behind
 from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, read_manifest
-from hpc_retina.store.tables import describe_where
+from hpc_retina.store.tables import describe_where, filtered_column
 from hpc_retina.tasks.synthesis.comparison import FLOOR
 
 Where = Mapping[str, Sequence[str]]
@@ -35,7 +35,11 @@ def open_evaluated_sets(
     evaluated_sets: list[EvaluatedSet] = []
     for number, path in enumerate(paths, 1):
         origin = read_manifest(path)["synthetic"]
-        own = {k: v for k, v in where.items() if not origin or k == origin["condition"]}
+        own = {
+            key: values
+            for key, values in where.items()
+            if not origin or filtered_column(key) == origin["condition"]
+        }
         taken = path.name in (FLOOR, *(other.name for other in evaluated_sets))
         name = f"{path.name} ({number})" if taken else path.name
         evaluated_sets.append(EvaluatedSet(name, ImageSet(path, own), run_behind(path, offered)))
@@ -53,12 +57,14 @@ def open_reference(
     notes = []
     if known:
         filters = [run.manifest["recipe"]["settings"]["where"] for run in known]
-        labels = {k: v for k, v in filters[0].items() if k in {"quality", "dr_grade"} - {*where}}
+        free = {"quality", "dr_grade"} - set(map(filtered_column, where))
+        labels = {key: values for key, values in filters[0].items() if filtered_column(key) in free}
         columns = ImageSet(path).table
         inherited = {
             name: values
             for name, values in labels.items()
-            if all(other.get(name) == values for other in filters) and columns[name].max() >= 0
+            if all(other.get(name) == values for other in filters)
+            and columns[filtered_column(name)].max() >= 0
         }
         where = {**inherited, **where}
         if inherited:

@@ -79,7 +79,8 @@ def test_classes_default_to_their_training_shares_and_change_the_image(data, tra
 @pytest.mark.parametrize("method", ["gan", "vae"])
 @pytest.mark.parametrize("architecture", ["retina", "kaplan"])
 def test_any_size_trains_and_draws(architecture, method, size, trained, tmp_path):
-    run = trained(method, architecture=architecture, size=size, images=16, depth=1)
+    blocks = {"depth": 1} if architecture == "retina" else {}
+    run = trained(method, architecture=architecture, size=size, images=16, **blocks)
     assert images_of(generate(run, count=2, out=tmp_path)).shape == (2, size, size, 3)
 
 
