@@ -28,6 +28,7 @@ SCANS = "ingest exports --out sets/oct"
 BEFORE = {
     "README.md": [],
     "docs/your-data.md": [],
+    "docs/patients.md": [],
     "docs/cluster.md": [CLINIC],
     "docs/synthesis.md": [CLINIC],
     "docs/enhancement.md": [CLINIC],

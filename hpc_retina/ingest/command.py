@@ -43,7 +43,7 @@ def ingest(sources: str | Path | Sequence[str | Path], **options: Any) -> Path:
     if modality == "oct":
         check_scan_files(settings, catalogue.items)
     layout = lay_out(catalogue, ledger, modality, partial(job_type.divide, settings), settings.out)
-    layout.ledger.cohort = parts[0].cohort or layout.ledger.cohort
+    layout.ledger.name_cohort(settings.cohort, parts[0].cohort, settings.out)
     key_path = _patient_key(settings, catalogue)
     job = job_type(settings, parts, catalogue, layout, key_path, defaults=defaults.used)
     if isinstance(job, PhotographIngestion):

@@ -22,8 +22,8 @@ from hpc_retina.ingest.config import ExportSettings
 from hpc_retina.ingest.export_table import ExportTable, safe_name
 from hpc_retina.ingest.oct.export import volume_files
 from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
-from hpc_retina.store.atomic import atomic_write, check_may_write, read_json
-from hpc_retina.store.formats import migrate, with_format, write_versioned
+from hpc_retina.store.atomic import atomic_write, check_may_write
+from hpc_retina.store.formats import with_format, write_versioned
 from hpc_retina.store.manifests import (
     EXPORT,
     JOB,
@@ -31,6 +31,7 @@ from hpc_retina.store.manifests import (
     count_by_folder,
     count_exported,
     export_is_whole,
+    read_export,
     read_recipe,
 )
 from hpc_retina.store.sets import ImageSet, synthetic_notes, synthetic_origin
@@ -93,14 +94,10 @@ class ExportJob(ArrayJob):
 
     def read_manifest(self) -> dict[str, Any]:
         target = self.options.out
-        if not (target if self.zipped else target / EXPORT).exists():
-            return {}
-        try:
-            path = zipfile.Path(target, EXPORT) if self.zipped else None
-            manifest = json.loads(path.read_bytes()) if path else read_json(target / EXPORT)
-        except (zipfile.BadZipFile, KeyError, FileNotFoundError, IsADirectoryError):
-            raise UserError(f"{target} exists and is not an export. Choose a new --out.") from None
-        return migrate(target, "export", manifest)
+        manifest = read_export(target)
+        if not manifest and self.zipped and target.exists():
+            raise UserError(f"{target} exists and is not an export. Choose a new --out.")
+        return manifest or {}
 
     def finished(self) -> bool:
         if not (manifest := self.read_manifest()):

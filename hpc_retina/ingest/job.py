@@ -26,6 +26,7 @@ from hpc_retina.ingest.source_checks import SourceRecord, Stamps, TouchedFile
 from hpc_retina.ingest.sources import Entry, Reader
 from hpc_retina.metrics.duplicates import matches_any
 from hpc_retina.store.atomic import digest
+from hpc_retina.store.manifests import read_export
 from hpc_retina.store.shards import open_shard, read_columns, read_header_patients, shard_paths
 from hpc_retina.store.tables import settle_split
 
@@ -209,7 +210,7 @@ class Ingestion(SetJob):
     ) -> dict[str, Any]:
         """An item's columns. `standard` gives the first ones, with their values if unlabelled."""
         labels: dict[str, Any] = dict(item.labels)
-        patient = labels.pop("patient", "") or self._person(header_patient)
+        patient = labels.pop("patient", "") or self._person(header_patient) or item.fallback.patient
         official = labels.pop("split", None)
         return {
             "id": item.id,
@@ -220,6 +221,14 @@ class Ingestion(SetJob):
             "patient_known": bool(patient),
             "source": item.entry.name,
         }
+
+    def _synthetic_origin(self) -> dict[str, Any] | None:
+        """If a source is the export of a synthetic set, or its `images` folder, what that says."""
+        places = [place for path in self.options.sources for place in (path, path.parent)]
+        for place in dict.fromkeys(places):
+            if origin := (read_export(place) or {}).get("synthetic"):
+                return {**origin, "run": "."}  # its run is unknown, and so are that run's patients
+        return None
 
     def finish(self, recipe: Recipe) -> None:
         record = SourceRecord(self.out)

@@ -67,6 +67,15 @@ class Ledger:
         content = vars(self) | {"batches": [vars(batch) for batch in self.batches]}
         write_versioned(folder / LEDGER, "ledger", content, indent=None)
 
+    def name_cohort(self, stated: str | None, default: str | None, out: Path) -> None:
+        """Take the cohort that the user `stated`, or else the recipe's. A set's cohort is final."""
+        if stated and self.cohort and patient_key(stated) != patient_key(self.cohort):
+            raise UserError(
+                f"{out} is of the cohort {self.cohort}, and models may have recorded that.\n"
+                f"Leave out --cohort, or ingest the files of {stated} into a new --out."
+            )
+        self.cohort = self.cohort or stated or default or ""
+
     def columns(self) -> dict[str, bool]:
         """For each non-standard column of the label tables so far, whether the set keeps it."""
         kept = self.batches[0].records[0]["labels"].keys() - STANDARD_COLUMNS

@@ -1,6 +1,8 @@
 """Manifests: the file that a folder gets last, which lists what it holds. Quick to import."""
 
+import json
 import os
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -9,7 +11,7 @@ from typing import Any
 
 from hpc_retina.errors import DamagedFile, UserError
 from hpc_retina.store.atomic import checksum
-from hpc_retina.store.formats import read_versioned
+from hpc_retina.store.formats import migrate, read_versioned
 
 SET, RUN, SEARCH, EXPORT = "set.json", "run.json", "search.json", "export.json"
 MANIFESTS = {
@@ -78,6 +80,17 @@ def require_intact(shard: Path, sha256: str) -> None:
     """Check a whole shard, once in a process. HDF5 itself does not notice damaged pixels."""
     if checksum(shard) != sha256:
         raise damaged(shard, f"it does not match its checksum in {SET}")
+
+
+def read_export(path: Path) -> dict[str, Any] | None:
+    """The manifest of an exported folder or zip. None if `path` is not a finished export."""
+    try:
+        file = zipfile.Path(path, EXPORT) if path.suffix.lower() == ".zip" else path / EXPORT
+        stored = json.loads(file.read_bytes())
+    except (zipfile.BadZipFile, KeyError, OSError, ValueError):
+        return None
+    ours = isinstance(stored, dict) and stored.get("kind") == "export"
+    return migrate(path, "export", stored) if ours else None
 
 
 def count_by_folder(names: Iterable[str]) -> Counter[str]:

@@ -100,6 +100,9 @@ def test_not_screened_and_synthetic_follow_a_set_everywhere(trained, tmp_path, c
     assert table["synthetic"].all() and not table["screened"].any()
     assert json_of(made / "export.json")["synthetic"]["screened"] is False
     assert "Not screened" in Image.open(made / table["file"][0]).text["Description"]
+    write_eyes(made / "images", "recognisable_as_a_fundus.png")
+    again = ingest(made / "images", size=32, out=tmp_path / "again")
+    assert json_of(again / "set.json")["synthetic"]["screened"] is False
 
 
 def test_a_repeated_zip_export_deletes_only_its_own_files(clinic, tmp_path):

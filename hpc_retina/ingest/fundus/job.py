@@ -186,6 +186,7 @@ class PhotographIngestion(Ingestion):
             self.parts(),
             recipe,
             cohort=self.layout.ledger.cohort,
+            synthetic=self._synthetic_origin(),
             mask_kinds=self._mask_kinds,
             notes=notes,
             skipped=self.catalogue.skipped,
