@@ -1,33 +1,39 @@
 #!/usr/bin/env python3
 """Run a command on the login host of a throwaway two-node Slurm cluster.
 
-    sudo python3 slurm/throwaway_cluster.py COMMAND...      (bash, to look around)
+    sudo python3 slurm/throwaway_cluster.py [--user] [--accounting] COMMAND...
 
 The three hosts are network namespaces with no route out, and nothing under /etc is changed. When
 the command ends, so does everything in them. It needs Linux, root, and Debian's packages
-slurmctld, slurmd, slurm-client, munge and iproute2.
+slurmctld, slurmd, slurm-client, munge and iproute2; with --accounting, slurmdbd and mariadb-server.
 
-Each node offers 8 CPUs and 16 GB, whatever the machine has. There is no accounting. Jobs in the
-partition `priority` preempt those in the default one, `batch`.
+Each node offers 8 CPUs and 16 GB, whatever the machine has. Jobs in the partition `priority`
+preempt those in the default one, `batch`. $SMALL_DISK names a shared disk of 24 MB.
 
-For fault drills, $SMALL_DISK names a shared disk of 24 MB, and on the login host
+To cause faults, COMMAND can ask the cluster's administrator for three things:
 
-    python3 slurm/throwaway_cluster.py --crash NODE
-
-kills everything on a node and boots it again.
+    python3 slurm/throwaway_cluster.py --admin crash NODE          kill all on it, and boot it
+    python3 slurm/throwaway_cluster.py --admin configure [LINE]    slurm.conf, with LINE added
+    python3 slurm/throwaway_cluster.py --admin scontrol WORD...    (or sacctmgr)
 """
 
+import argparse
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
+NAME = "throwaway"
+USER, USER_ID = "researcher", 61213
 LOGIN, NODES = "login", ("node1", "node2")
 ADDRESSES = {host: f"10.213.0.{n}" for n, host in enumerate((LOGIN, *NODES), 1)}
 NAME_FILES = {
@@ -39,9 +45,9 @@ NAME_FILES = {
 }
 
 
-def slurm_conf(home: Path) -> str:
+def slurm_conf(home: Path, accounting: bool) -> str:
     options = {
-        "ClusterName": "throwaway",
+        "ClusterName": NAME,
         "SlurmctldHost": LOGIN,
         "SlurmUser": "root",
         # A requeued job waits for its credential to expire, which by default takes two minutes.
@@ -62,7 +68,16 @@ def slurm_conf(home: Path) -> str:
         "ReturnToService": 2,
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
+        # By default, srun then kills a job's other tasks this many seconds after its first ends.
+        "WaitTime": 1,
     }
+    if accounting:
+        options |= {
+            "AccountingStorageType": "accounting_storage/slurmdbd",
+            "AccountingStorageHost": LOGIN,
+            "AccountingStoragePass": home / "munge",
+            "AccountingStorageEnforce": "limits",
+        }
     lines = [f"{key}={value}" for key, value in options.items()]
     lines += [f"NodeName={node} CPUs=8 RealMemory=16000" for node in NODES]
     lines += [
@@ -70,6 +85,20 @@ def slurm_conf(home: Path) -> str:
         "PartitionName=priority Nodes=ALL PriorityTier=2 PreemptMode=OFF",
     ]
     return "\n".join(lines) + "\n"
+
+
+def slurmdbd_conf(home: Path) -> str:
+    options = {
+        "AuthInfo": f"socket={home}/munge",
+        "DbdHost": LOGIN,
+        "SlurmUser": "root",
+        "PidFile": home / "slurmdbd.pid",
+        "LogFile": home / "slurmdbd.log",
+        "StorageType": "accounting_storage/mysql",
+        "StorageHost": "127.0.0.1",
+        "StorageUser": "root",
+    }
+    return "".join(f"{key}={value}\n" for key, value in options.items())
 
 
 def ip(*words: str) -> str:
@@ -108,10 +137,33 @@ def small_disk(folder: Path) -> Iterator[None]:
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+def mounts_for_user(home: Path) -> list[list[str]]:
+    """Commands that show the user this Python and this folder, although they may lie in /root.
+
+    They act in a host's own mount namespace. The rest of a closed folder stays out of sight.
+    """
+    needed = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix, Path.cwd())}
+    set_aside, covers, put_back = [], {}, []
+    for number, path in enumerate(sorted(needed)):
+        if closed := [folder for folder in path.parents if not folder.stat().st_mode & 0o001]:
+            aside = str(home / f"aside{number}")
+            set_aside.append(["mount", "--mkdir", "--bind", str(path), aside])
+            covers[closed[-1]] = ["mount", "-t", "tmpfs", "-o", "mode=755", "none", str(closed[-1])]
+            put_back.append(["mount", "--mkdir", "--move", aside, str(path)])
+    return [*set_aside, *covers.values(), *put_back]
+
+
 class Cluster:
-    def __init__(self, home: Path) -> None:
-        self.home = home
+    """The three hosts and their daemons. All their files are in `home`."""
+
+    def __init__(self, home: Path, user: bool, accounting: bool) -> None:
+        self.home, self.user, self.accounting = home, user, accounting
         self.spaces = {host: f"{home.name}-{host}" for host in ADDRESSES}
+        entry = f"{USER}:x:{USER_ID}:"
+        self.etc = NAME_FILES | {
+            "passwd": Path("/etc/passwd").read_text() + f"{entry}{USER_ID}::/:/bin/bash\n",
+            "group": Path("/etc/group").read_text() + f"{entry}\n",
+        }
 
     def wire(self) -> None:
         login = self.spaces[LOGIN]
@@ -127,33 +179,64 @@ class Cluster:
 
     def on(self, host: str, *command: str) -> list[str]:
         """`command` as `host` would run it. `ip netns exec` would hide the cgroups from slurmd."""
-        mounts = [f"mount --bind {self.home}/{name} /etc/{name}" for name in NAME_FILES]
-        script = " && ".join([f"hostname {host}", *mounts, 'exec "$@"'])
+        steps = [["hostname", host]]
+        steps += [["mount", "--bind", f"{self.home}/{name}", f"/etc/{name}"] for name in self.etc]
+        steps += mounts_for_user(self.home) if self.user else []
+        script = " && ".join([*map(shlex.join, steps), 'exec "$@"'])
         enter = ["nsenter", f"--net=/run/netns/{self.spaces[host]}", "unshare", "--mount", "--uts"]
         return [*enter, "sh", "-c", script, "sh", *command]
 
+    def run(self, *command: str) -> None:
+        """As root on the login host."""
+        subprocess.run(self.on(LOGIN, *command), check=True, stdout=subprocess.DEVNULL)
+
+    def wait_for(self, *command: str, lines: int = 1) -> None:
+        """Repeat `command` until it succeeds and prints that many lines."""
+        deadline = time.monotonic() + 120
+        while True:
+            answer = subprocess.run(self.on(LOGIN, *command), capture_output=True)
+            if not answer.returncode and answer.stdout.count(b"\n") >= lines:
+                return
+            if time.monotonic() > deadline:
+                logs = "".join(log.read_text() for log in self.home.glob("*.log"))
+                sys.exit(f"{logs}The cluster did not come up.")
+            time.sleep(0.3)
+
     def start(self) -> None:
         home = self.home
-        files = {"slurm.conf": slurm_conf(home), "cgroup.conf": "CgroupPlugin=cgroup/v1\n"}
-        for name, text in (NAME_FILES | files).items():
+        files = {
+            "slurm.conf": slurm_conf(home, self.accounting),
+            "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
+            **self.etc,
+        }
+        for name, text in files.items():
             (home / name).write_text(text)
         (home / "key").touch(0o600)
         (home / "key").write_bytes(secrets.token_bytes(64))
         places = [f"--{kind}-file={home}/{kind}" for kind in ("key", "pid", "log", "seed")]
-        subprocess.run(
-            self.on(LOGIN, "munged", "-f", f"--socket={home}/munge", *places), check=True
-        )
-        subprocess.run(self.on(LOGIN, "slurmctld", "-L", f"{home}/controller.log"), check=True)
+        self.run("munged", "-f", f"--socket={home}/munge", *places)
+        if self.accounting:
+            self.start_accounting()
+        self.run("slurmctld", "-L", f"{home}/controller.log")
         for node in NODES:
             (home / node).mkdir()
             self.boot(node)
-        idle = self.on(LOGIN, "sinfo", "--noheader", "--Node", "-p", "batch", "--states=idle")
-        deadline = time.monotonic() + 60
-        while subprocess.run(idle, capture_output=True).stdout.count(b"\n") < len(NODES):
-            if time.monotonic() > deadline:
-                logs = "".join(log.read_text() for log in home.glob("*.log"))
-                sys.exit(f"{logs}The nodes did not come up.")
-            time.sleep(0.3)
+        self.wait_for("sinfo", "-h", "--Node", "-p", "batch", "--states=idle", lines=len(NODES))
+
+    def start_accounting(self) -> None:
+        home = self.home
+        (home / "slurmdbd.conf").touch(0o600)
+        (home / "slurmdbd.conf").write_text(slurmdbd_conf(home))
+        database = ["--no-defaults", f"--datadir={home}/database", "--user=root"]
+        self.run("mariadb-install-db", *database, "--auth-root-authentication-method=normal")
+        places = [f"--socket={home}/database/socket", f"--log-error={home}/database.log"]
+        self.run("setsid", "--fork", "mariadbd", *database, *places, "--bind-address=127.0.0.1")
+        self.wait_for("mariadb-admin", "--no-defaults", "--host=127.0.0.1", "ping")
+        self.run("slurmdbd")
+        self.wait_for("sacctmgr", "show", "cluster")
+        self.run("sacctmgr", "-i", "add", "cluster", NAME)
+        self.run("sacctmgr", "-i", "add", "account", "retina")
+        self.run("sacctmgr", "-i", "add", "user", USER, "account=retina")
 
     def boot(self, node: str) -> None:
         env = {name: os.environ[name] for name in ("PATH", "SLURM_CONF")}
@@ -164,30 +247,77 @@ class Cluster:
         kill_all_in(self.spaces[node])
         # The controller would notice by itself, but only after five minutes.
         update = ["scontrol", "update", f"NodeName={node}"]
-        subprocess.run([*update, "State=DOWN", "Reason=crashed"], check=True)
-        subprocess.run([*update, "State=RESUME"], check=True)
+        self.run(*update, "State=DOWN", "Reason=crashed")
+        self.run(*update, "State=RESUME")
         self.boot(node)
 
+    def administer(self, verb: str, *words: str) -> None:
+        if verb == "crash":
+            self.crash(*words)
+        elif verb == "configure":
+            text = slurm_conf(self.home, self.accounting) + "".join(f"{line}\n" for line in words)
+            (self.home / "slurm.conf").write_text(text)
+            self.run("scontrol", "reconfigure")
+        elif verb in ("scontrol", "sacctmgr"):
+            self.run(verb, *words)
+        else:
+            raise ValueError(f"There is no request {verb}.")
 
-def main(command: list[str]) -> int:
-    if not command or os.geteuid():
-        sys.exit(__doc__)
-    if command[0] == "--crash":
-        Cluster(Path(os.environ["SMALL_DISK"]).parent).crash(command[1])
-        return 0
+    def serve(self, listener: Listener) -> None:
+        """Answer each `--admin` request with its error, or with nothing."""
+        with suppress(OSError):  # until the listener is closed
+            while True:
+                with listener.accept() as connection:
+                    try:
+                        self.administer(*connection.recv_bytes().decode().split("\0"))
+                        connection.send_bytes(b"")
+                    except (subprocess.CalledProcessError, ValueError) as error:
+                        connection.send_bytes(str(error).encode())
+
+    def as_user(self, command: list[str]) -> list[str]:
+        (home := self.home / USER).mkdir(0o700)
+        for path in (home, self.home / "admin"):
+            os.chown(path, USER_ID, USER_ID)
+        account = [f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-groups"]
+        names = [f"HOME={home}", f"USER={USER}", f"LOGNAME={USER}"]
+        return ["setpriv", *account, "env", *names, *command]
+
+
+def ask_administrator(words: list[str]) -> str | None:
+    with Client(str(Path(os.environ["SLURM_CONF"]).with_name("admin"))) as connection:
+        connection.send_bytes("\0".join(words).encode())
+        return connection.recv_bytes().decode() or None
+
+
+def main() -> int | str | None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--user", action="store_true", help="run COMMAND as an ordinary user")
+    parser.add_argument("--accounting", action="store_true", help="run slurmdbd, with limits")
+    parser.add_argument("--admin", action="store_true", help="COMMAND is a request, from inside")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if options.admin:
+        return ask_administrator(options.command)
+    if not options.command or os.geteuid():
+        return __doc__
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))
+        home.chmod(0o711 if options.user else 0o700)
         os.environ["SLURM_CONF"] = str(home / "slurm.conf")
         os.environ["PATH"] += ":/usr/sbin:/sbin"
-        cluster = Cluster(home)
+        cluster = Cluster(home, options.user, options.accounting)
         stack.enter_context(small_disk(home / "small"))
         for space in cluster.spaces.values():
             stack.enter_context(namespace(space))
         cluster.wire()
         cluster.start()
+        listener = stack.enter_context(Listener(str(home / "admin")))
+        (home / "admin").chmod(0o600)
+        threading.Thread(target=cluster.serve, args=[listener], daemon=True).start()
+        command = cluster.as_user(options.command) if options.user else options.command
         return subprocess.run(cluster.on(LOGIN, *command)).returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -1,39 +1,41 @@
-"""One of a team of workers, without Ray: saves each method's first gradients and later state."""
+"""One of several workers, without Ray: saves each method's first gradients and its later state."""
 
+import json
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from support import training_data
 
-from hpc_retina.registry import BUILT_IN_METHODS, method_spec
+from hpc_retina.registry import method_spec
 from hpc_retina.training.config import RuntimeConfig
-from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.distributed import DistributedContext, process_group
 from hpc_retina.training.loop import TrainingLoop
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.state import TrainState
 
 
-def work(data, scans, out, rank, size):
-    distributed = DistributedContext(torch.device("cpu"), rank, size)
-    if size > 1:
-        dist.init_process_group("gloo", f"file://{out}/meeting", rank=rank, world_size=size)
-    runtime = RuntimeConfig(precision="float32")
-    for name in BUILT_IN_METHODS:
+def work(sets, out, distributed):
+    """`sets` has the set that each method trains on."""
+    runtime, size = RuntimeConfig(precision="float32"), distributed.world_size
+    for name, data in sets.items():
         config = resolve_config(name, "smoke", None, {"batch_size": 5, "images": 20})
         torch.manual_seed(0)
-        chosen = training_data(name, config, scans if name == "layers" else data)
+        chosen = training_data(name, config, Path(data))
         method = method_spec(name).method_class(config)(config, chosen)
         method.optimizers = method.make_optimizers()
         loop = TrainingLoop(out / f"{name}{size}", TrainState(method), distributed, runtime)
         loop.run(lambda: True)
-        gradients = {key: p.grad.clone() for key, p in method.named_parameters()}
+        gradients = {key: p.grad.clone() for key, p in method.named_parameters() if p.requires_grad}
         loop.run(lambda: False)
         loop.close()
         state = {key: t for key, t in method.state_dict().items() if t.is_floating_point()}
-        torch.save((gradients, state), out / f"{name}-{rank}-of-{size}.pt")
+        torch.save((gradients, state), out / f"{name}-{distributed.rank}-of-{size}.pt")
 
 
 if __name__ == "__main__":
-    work(*map(Path, sys.argv[1:4]), *map(int, sys.argv[4:]))
+    sets, out, rank = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+    worker = DistributedContext(torch.device("cpu"), rank, 2)
+    with process_group(worker, out / "store", False, timedelta(minutes=5)):
+        work(sets, out, worker)

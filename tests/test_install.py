@@ -20,8 +20,8 @@ def run(*words, **options):
     return answer.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_package_runs_the_demo_and_finds_what_it_ships(way, tmp_path):
+def install(way, tmp_path):
+    """Install into a new environment. Returns a function that runs its `hpc-retina`."""
     source, env, work = tmp_path / "source", tmp_path / "env", tmp_path / "work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "hpc-retina-demo"))
     if way == "wheel":
@@ -46,20 +46,39 @@ def test_an_installed_package_runs_the_demo_and_finds_what_it_ships(way, tmp_pat
 
     where = run(env / "bin/python", "-c", "import hpc_retina; print(hpc_retina.__file__)", cwd=work)
     assert where.startswith(str(env))
+    return command
+
+
+def installed_files(tmp_path):
+    (package,) = tmp_path.glob("env/lib/*/site-packages/hpc_retina")
+    files = (file for file in package.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(package): file.read_bytes() for file in files}
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    return folder, install("wheel", folder)
+
+
+def test_a_git_url_installs_the_very_files_of_the_wheel(from_wheel, tmp_path):
+    """So the demo need not run from both."""
+    assert "usage: hpc-retina" in install("git", tmp_path)("--help")
+    assert installed_files(tmp_path) == installed_files(from_wheel[0])
+
+
+def test_an_installed_package_runs_the_demo_and_finds_what_it_ships(from_wheel):
+    work, command = from_wheel[0] / "work", from_wheel[1]
     printed, demo = command("demo"), work / "hpc-retina-demo"
     assert f"{demo}/gan/report.html" in printed
     assert json_of(demo / "phantoms/set.json")["count"] == 241
     assert json_of(demo / "synthetic-phantoms/set.json")["count"] == 256
-    assert (
-        json_of(demo / "enhancement-results/metrics.json")["measures"]["psnr"]["gain_over_input"][
-            "low"
-        ]
-        > 0
-    )
+    psnr = json_of(demo / "enhancement-results/metrics.json")["measures"]["psnr"]
+    assert psnr["gain_over_input"]["low"] > 0
     errors = json_of(demo / "thickness-results/metrics.json")["errors"]["model against grader"]
     assert errors["volumes"] == 1 and errors["boundaries"]["all"]["unsigned_px"]["value"] < 1
     assert command("demo").count("Already finished") == printed.count("$ hpc-retina")
 
     photographs = shutil.copytree(demo / "phantom-photographs", work / "train")
     shipped = ["--dataset", "eyepacs", "--slurm", "gpu", "--dry-run"]
-    assert "--partition=gpu" in command("ingest", photographs, "--out", "set", *shipped)
+    assert "--time=1440" in command("ingest", photographs, "--out", "set", *shipped)

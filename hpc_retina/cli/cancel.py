@@ -14,14 +14,14 @@ from hpc_retina.errors import UserError
 def cancel(folders: str | Path | Sequence[str | Path]) -> list[Path]:
     """Stop what is making `folders`, or those under them. Returns the folders that were stopped."""
     checked = CancelSettings.check({"folders": folders})
-    found = job_statuses(made_folders(checked.folders))
-    live = [one for one in found if one.state in ("running", "queued")]
-    attempts = [attempt for one in live if (attempt := Attempt.newest(one.folder))]
+    statuses = job_statuses(made_folders(checked.folders))
+    live = [status for status in statuses if status.state in ("running", "queued")]
+    attempts = [attempt for status in live if (attempt := Attempt.newest(status.folder))]
     for attempt in attempts:
         say(f"Stopping {attempt.holder}, which is making {attempt.out}.")
     stop(attempts)
-    for one in found:
-        if one.state == "unknown":
-            raise UserError(one.detail)
+    for status in statuses:
+        if status.state == "unknown":
+            raise UserError(status.detail)
     say("Stopped. Repeating a command continues it." if attempts else "Nothing is running there.")
     return [attempt.out for attempt in attempts]

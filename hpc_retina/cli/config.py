@@ -11,7 +11,7 @@ Folders = Annotated[list[Location], OneOrMany, Positional, Field(min_length=1)]
 
 
 class MonitorSettings(Settings):
-    """Its switches are all off by default."""
+    """A command that looks at jobs or folders. Its switches are all off by default."""
 
 
 class StatusSettings(MonitorSettings):
@@ -26,14 +26,14 @@ class StatusSettings(MonitorSettings):
 
 
 class LogsSettings(MonitorSettings):
-    """Print the end of the log that matters: the failed task's, or the leading one's."""
+    """Print the end of a job's log: that of the task that failed, or else the main one."""
 
     example = "runs/gan --follow"
 
     folders: Folders
     """The --out folders of commands, or folders above them."""
     lines: PositiveInt = 40
-    """How many lines."""
+    """How many lines of the log to print."""
     follow: bool = False
     """Go on printing until the job has ended."""
 
@@ -62,11 +62,11 @@ class DoctorSettings(MonitorSettings):
     example = "--slurm gpu"
 
     slurm: str | Location | None = None
-    """The profile to check, with a short job."""
+    """The Slurm profile to check. A short test job is submitted with it."""
     folder: Location = Field(default_factory=Path.cwd)
     """Where your results will go; the nodes must see it (default: the current folder)."""
     patience: PositiveFloat = 10
-    """How many minutes to wait for that job."""
+    """How many minutes to wait for the test job."""
     backbone: str = BACKBONE
     """The pretrained weights to look for."""
 

@@ -19,6 +19,7 @@ from hpc_retina.cluster.slurm.checks import (
     check_storage,
     probe_node,
 )
+from hpc_retina.cluster.slurm.requests import distributed_request
 from hpc_retina.config.placement import Placement
 from hpc_retina.config.profiles import Profile, load_profile
 from hpc_retina.console import say
@@ -35,7 +36,7 @@ def doctor(**options: Any) -> None:
     profile = load_profile(Placement(slurm=checked.slurm))
     if not checked.folder.is_dir():
         raise UserError(f"{checked.folder} is not a folder. Check --folder.")
-    here = [check_storage(checked.folder), *check_machine(checked.backbone, gpus=None)]
+    here = [check_storage(checked.folder), *check_machine(checked.backbone)]
     problems = _show("This machine", here)
     if profile:
         from hpc_retina.cluster.slurm.submission import check_slurm_is_here
@@ -59,22 +60,23 @@ def _show(heading: str, findings: Iterable[Finding]) -> int:
 
 
 def _run_probe(options: DoctorSettings, profile: Profile) -> Iterator[Finding]:
-    from hpc_retina.cluster.slurm.submission import submit_on_each_node
+    from hpc_retina.cluster.slurm.submission import submit_function
 
-    nodes, name = min(profile.nodes, _JOB_NODES), f"hpc-retina-doctor-{secrets.token_hex(4)}"
+    nodes = min(profile.nodes, _JOB_NODES)
+    name = scheduler.name_on(profile.cluster, f"hpc-retina-doctor-{secrets.token_hex(4)}")
     short = profile.model_copy(update={"nodes": nodes, "time": min(profile.time, _JOB_MINUTES)})
     with tempfile.TemporaryDirectory("", ".doctor-", options.folder, True) as place:
-        meeting = Path(place)
-        probe = partial(probe_node, meeting, short, options.backbone, versions.installed())
+        folder = Path(place)
+        probe = partial(probe_node, folder, short, options.backbone, versions.installed())
         try:
-            job = submit_on_each_node(
-                probe, short, name, meeting, [Path(options.backbone).absolute()]
+            job = submit_function(
+                probe, distributed_request(short), name, folder, [Path(options.backbone).absolute()]
             )
             yield Finding(True, f"Slurm took job {job}. Waiting up to {options.patience:g} min.")
             live = _wait(name, options.patience * 60)
         finally:
             scheduler.cancel(name)
-        answers = [read_json(file) for file in sorted(meeting.glob("*.findings"))]
+        answers = [read_json(file) for file in sorted(folder.glob("*.findings"))]
         for answer in answers:
             yield from (Finding(good, f"{answer['node']}: {t}") for good, t in answer["findings"])
         if len(answers) == nodes:
@@ -82,7 +84,7 @@ def _run_probe(options: DoctorSettings, profile: Profile) -> Iterator[Finding]:
         if live:
             state = f"{live[0].state.lower()} ({live[0].reason})"
             yield Finding(False, f"The job was still {state}, so it was cancelled. See --patience.")
-        elif logs := sorted(meeting.glob("*log.out")):
+        elif logs := sorted(folder.glob("logs/*log.out")):
             ending = "\n          ".join(last_allocation(logs[0]).strip().splitlines()[-6:])
             yield Finding(False, f"The job failed. Its log ends:\n          {ending}")
         else:

@@ -1,4 +1,4 @@
-"""`logs`: the log that matters."""
+"""`logs`: print the end of the failed task's log, or of the main one."""
 
 import re
 import time
@@ -25,7 +25,7 @@ def logs(folders: str | Path | Sequence[str | Path], **options: Any) -> list[Pat
     for status in job_statuses(made_folders(checked.folders)):
         attempt = Attempt.newest(status.folder)
         say(f"==> {status.folder}: {status.state} <==")
-        if attempt and (log := _telling(attempt)):
+        if attempt and (log := _most_relevant_log(attempt)):
             with log.open(errors="replace") as file:
                 say(f"{log}\n{''.join(deque(file, checked.lines))}".rstrip())
             shown.append(log)
@@ -42,8 +42,8 @@ def logs(folders: str | Path | Sequence[str | Path], **options: Any) -> list[Pat
     return shown
 
 
-def _telling(attempt: Attempt) -> Path | None:
-    """The first with an error or a kill in it; else the head's, or the one written last."""
+def _most_relevant_log(attempt: Attempt) -> Path | None:
+    """The first with an error or a kill in it. Else the head node's, or the one written last."""
     files = logs_of(attempt)
     for log in files:
         if re.search(r"Traceback|hpc-retina: ", last_allocation(log)) or cause_in([log]):
@@ -66,7 +66,7 @@ def _follow(attempts: list[Attempt]) -> None:
                 attempts = [attempt for attempt in attempts if attempt.alive()]
             asked_at = time.monotonic()
         if len(attempts) < len(current):
-            time.sleep(_READ_S)  # a job prints its summary just after it gives up its claim
+            time.sleep(_READ_S)  # Slurm may still be passing on the job's last lines
         for log in (log for attempt in current for log in logs_of(attempt)):
             with log.open("rb") as file:
                 file.seek(read.get(log, 0))

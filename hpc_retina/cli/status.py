@@ -1,4 +1,4 @@
-"""`status`: where folders stand. It imports neither torch nor Ray."""
+"""`status`: the state and progress of folders. It imports neither torch nor Ray."""
 
 import json
 import os
@@ -16,31 +16,31 @@ _HEADINGS = ("folder", "command", "state", "jobs", "progress", "rate", "left", "
 
 
 def status(folders: str | Path | Sequence[str | Path] = (), **options: Any) -> list[JobStatus]:
-    """Print and return where `folders`, and those under them, stand."""
+    """Print and return the status of `folders`, and of those under them."""
     checked = StatusSettings.check({"folders": folders, **options})
-    found = job_statuses(made_folders(checked.folders or [Path.cwd()]))
+    statuses = job_statuses(made_folders(checked.folders or [Path.cwd()]))
     if checked.as_json:
-        say(json.dumps(list(map(asdict, found)), indent=1, default=str))
-        return found
-    rows = [_HEADINGS, *map(_cells, found)]
+        say(json.dumps(list(map(asdict, statuses)), indent=1, default=str))
+        return statuses
+    rows = [_HEADINGS, *map(_cells, statuses)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row, status in zip(rows, [None, *found], strict=True):
+    for row, status in zip(rows, [None, *statuses], strict=True):
         say("  ".join(map(str.ljust, row, widths)).rstrip())
         if status and status.detail:
             say(textwrap.indent(status.detail, "    "))
-    return found
+    return statuses
 
 
-def _cells(one: JobStatus) -> tuple[str, ...]:
+def _cells(job: JobStatus) -> tuple[str, ...]:
     return (
-        min(os.path.relpath(one.folder), str(one.folder), key=len),
-        one.command,
-        one.state,
-        ",".join(one.job_ids),
-        f"{one.done:,}/{one.total:,} {one.unit}" if one.total else "",
-        _rate(one.per_second) if one.per_second else "",
-        _duration(one.seconds_left) if one.seconds_left is not None else "",
-        str(one.restarts or ""),
+        min(os.path.relpath(job.folder), str(job.folder), key=len),
+        job.command,
+        job.state,
+        ",".join(job.job_ids),
+        f"{job.done:,}/{job.total:,} {job.unit}" if job.total else "",
+        _rate(job.per_second) if job.per_second else "",
+        _duration(job.seconds_left) if job.seconds_left is not None else "",
+        str(job.restarts or ""),
     )
 
 

@@ -1,4 +1,4 @@
-"""The sweep: a fixed number of tasks that each take their share of the parts, and a finaliser."""
+"""Running an `ArrayJob`: tasks that each make their share of the parts, and then a finaliser."""
 
 import os
 import signal
@@ -15,23 +15,23 @@ from hpc_retina.cluster.progress import reporting_progress
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
 
-_FAILURES_PER_TASK = 3  # past this, the cause is not one part's
+MAX_FAILURES_PER_TASK = 3  # after so many, the cause is not in any one part
 
 
-class Task:
+class ArrayTask:
+    """One task of a Slurm job array, or one local process in its place."""
+
     def __init__(self, context: JobContext, number: int) -> None:
         self.context, self.number = context, number
         self.parts_made = 0
-        self.warned = False
-        """That the time limit is near."""
+        self.time_limit_is_near = False
 
     def run(self, job: ArrayJob) -> bool:
         """Make what is missing of this task's share. False if any part failed."""
         # Tasks start at different times, so shares must not depend on what exists by now.
         context, total = self.context, len(job.parts())
-        share = set(
-            [i for i in range(total) if i not in context.parts_done][self.number :: context.workers]
-        )
+        to_divide = [index for index in range(total) if index not in context.parts_done]
+        share = set(to_divide[self.number :: context.workers])
         missing = [(index, path) for index, path in job.unfinished() if index in share]
         kept, failures = len(share) - len(missing), 0
         cancelled = watch(context.attempt.cancel_file)
@@ -39,7 +39,7 @@ class Task:
             job.out, self.number, job.unit, lambda: (kept + self.parts_made, total)
         ):
             for index, path in missing:
-                if failures == _FAILURES_PER_TASK or cancelled():
+                if failures == MAX_FAILURES_PER_TASK or cancelled():
                     break
                 self._requeue_if_due()
                 try:
@@ -52,13 +52,13 @@ class Task:
 
     def _requeue_if_due(self) -> None:
         # Without progress, a requeue would only meet the same limit again.
-        if self.warned and self.parts_made:
+        if self.time_limit_is_near and self.parts_made:
             say("The time limit is near: requeueing.")
             self.context.requeue()
             sys.exit(0)
 
-    def run_alone(self) -> None:
-        """As a process of its own."""
+    def run_in_process(self) -> None:
+        """The entry point of a local process."""
         with self.context.reporting():
             job = self.context.begin()
             assert isinstance(job, ArrayJob)
@@ -66,18 +66,20 @@ class Task:
                 sys.exit(1)
 
     def run_in_array(self) -> None:
+        """The entry point of a Slurm task. Slurm sends SIGUSR2 shortly before the time limit."""
+
         def on_warning(number: int, frame: FrameType | None) -> None:
-            self.warned = True
+            self.time_limit_is_near = True
             self._requeue_if_due()
 
         signal.signal(signal.SIGUSR2, on_warning)
-        self.run_alone()
+        self.run_in_process()
         say(f"Task {self.number} made {self.parts_made} parts.")
 
 
 def run_array_locally(context: JobContext, job: ArrayJob) -> None:
     if context.workers == 1:
-        Task(context, 0).run(job)
+        ArrayTask(context, 0).run(job)
     else:
         resources = local_resources(job.uses_torch)
         threads = thread_limits(resources.cpus // context.workers if job.uses_torch else 1)
@@ -87,7 +89,8 @@ def run_array_locally(context: JobContext, job: ArrayJob) -> None:
                 env = {**os.environ, **threads}
                 if resources.gpus:
                     env["CUDA_VISIBLE_DEVICES"] = resources.gpus[number % len(resources.gpus)]
-                processes.append(stack.enter_context(child(Task(context, number).run_alone, env)))
+                task = ArrayTask(context, number)
+                processes.append(stack.enter_context(child(task.run_in_process, env)))
             for process in processes:
                 process.wait()
     finalise(context, job)
@@ -107,9 +110,9 @@ def finalise(context: JobContext, job: ArrayJob) -> None:
 
 
 def finalise_in_job(context: JobContext) -> None:
+    """The entry point of the Slurm job that follows the array."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # it may as well use the time that is left
     with context.ending_on_error():
         job = context.begin()
         assert isinstance(job, ArrayJob)
         finalise(context, job)
-    say("\n".join(job.summary()))

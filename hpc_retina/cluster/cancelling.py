@@ -14,9 +14,9 @@ _LONGEST_PAUSE_S = 10
 
 
 def stop(attempts: Sequence[Attempt]) -> None:
-    """Returns when all have ended.
+    """Stop the attempts, and return when all have ended.
 
-    A running gang is asked through a file, since scancel leaves it only seconds to save.
+    A running distributed job is asked through a file: scancel leaves it only seconds to save.
     """
     for attempt in attempts:
         attempt.cancel_file.touch()
@@ -26,19 +26,19 @@ def stop(attempts: Sequence[Attempt]) -> None:
         names = [attempt.slurm_name for attempt in attempts if attempt.slurm_name]
         jobs = scheduler.jobs_named(*names) if names else []
         for attempt in attempts:
-            own = [job for job in jobs if job.name == attempt.slurm_name]
-            if not attempt.alive(lambda name: own):  # noqa: B023
+            its_jobs = [job for job in jobs if job.name == attempt.slurm_name]
+            if not attempt.alive(lambda name: its_jobs):  # noqa: B023
                 if not Attempt.read(attempt.path).ended:
                     shutil.rmtree(attempt.private, ignore_errors=True)
                     attempt.end(CANCELLED)
             elif attempt.slurm_name and attempt.slurm_name not in told:
-                saving = attempt.distributed and any(job.state == "RUNNING" for job in own)
-                if own and (not saving or waited_s > _SAVING_S):
+                saving = attempt.distributed and any(job.state == "RUNNING" for job in its_jobs)
+                if its_jobs and (not saving or waited_s > _SAVING_S):
                     scheduler.cancel(attempt.slurm_name)
                     told.add(attempt.slurm_name)
             elif waited_s > 2 * _SAVING_S:
                 raise UserError(
-                    f"{attempt.holder} has been told to stop making {attempt.out}, and has not yet.\n"
+                    f"{attempt.holder} was told to stop making {attempt.out}, and has not yet.\n"
                     "`hpc-retina status` shows when it has."
                 )
         time.sleep(pause_s)

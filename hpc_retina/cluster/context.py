@@ -12,14 +12,15 @@ from pathlib import Path
 
 from hpc_retina.cluster import progress as job_progress
 from hpc_retina.cluster import versions
-from hpc_retina.cluster.attempts import Attempt
+from hpc_retina.cluster.attempts import Attempt, TakenOver
 from hpc_retina.cluster.failures import Cancelled, reported_errors, why_unfinished
 from hpc_retina.cluster.jobs import Job
 from hpc_retina.cluster.recipes import check_repeat, make_recipe, pin
 from hpc_retina.config.placement import PluginSettings
+from hpc_retina.console import say
 from hpc_retina.errors import UserError, describe
 from hpc_retina.registry import load_plugins
-from hpc_retina.store.atomic import SCRATCH_PATTERN, atomic_write, write_text
+from hpc_retina.store.atomic import SCRATCH_PATTERN, atomic_write, check_may_write, write_text
 from hpc_retina.store.manifests import JOB
 
 REQUEUE = "requeue-"
@@ -31,14 +32,17 @@ def plugin_files(job: Job) -> list[Path]:
 
 @dataclass(frozen=True)
 class JobContext:
-    """Small and quick to unpickle: a Slurm task must reach its signal handlers early."""
+    """One attempt at a job, as each of its processes sees it.
+
+    It is small and quick to unpickle, because a Slurm task must set its signal handlers early.
+    """
 
     attempt: Attempt
     workers: int
     parts_done: frozenset[int] = frozenset()
-    """A sweep's parts that were there at submission; the tasks divide the rest."""
+    """The parts of an array job that were there at submission. The tasks divide the rest."""
     scratch: str = ""
-    """Where each node of a gang copies the input sets to."""
+    """Where each node of a distributed job copies the input sets to."""
 
     @property
     def private(self) -> Path:
@@ -48,7 +52,7 @@ class JobContext:
     def logs(self) -> Path:
         return self.attempt.logs
 
-    def issue(self, job: Job) -> None:
+    def publish(self, job: Job) -> None:
         """Clear up after earlier attempts, and leave `job` where other processes find it."""
         shutil.rmtree(self.private, ignore_errors=True)
         self.private.mkdir(mode=0o700, exist_ok=True)
@@ -59,12 +63,13 @@ class JobContext:
         self._store(job)
 
     def _store(self, job: Job) -> None:
-        with atomic_write(self.private / "work.pickle") as scratch:
+        with atomic_write(self.private / "job.pickle") as scratch:
             scratch.write_bytes(pickle.dumps(job))
 
     def load(self) -> Job:
+        self.attempt.guard_writes()
         load_plugins(sorted(self.private.glob("plugin-*.py")))
-        job: Job = pickle.loads((self.private / "work.pickle").read_bytes())
+        job: Job = pickle.loads((self.private / "job.pickle").read_bytes())
         return job
 
     def requeue(self) -> None:
@@ -72,7 +77,7 @@ class JobContext:
         (self.private / f"{REQUEUE}{os.environ['SLURM_JOB_ID']}").touch()
 
     def begin(self) -> Job:
-        """The work, once its inputs have been checked again where and when it runs."""
+        """Load the job, and check its inputs again, now that it is about to run."""
         if self.attempt.cancel_file.exists():
             raise Cancelled
         versions.require_unchanged(self.attempt)
@@ -94,7 +99,8 @@ class JobContext:
         """Leave a worker's error for the process that ends the attempt."""
         if not isinstance(error, UserError | OSError):
             traceback.print_exception(error)
-        write_text(self.private / "errors" / f"{secrets.token_hex(4)}.txt", describe(error))
+        with suppress(TakenOver):
+            write_text(self.private / "errors" / f"{secrets.token_hex(4)}.txt", describe(error))
 
     def forget_errors(self) -> None:
         shutil.rmtree(self.private / "errors", ignore_errors=True)
@@ -104,6 +110,7 @@ class JobContext:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
+        """Report an error in the block, and exit this process."""
         try:
             yield
         except Exception as error:
@@ -111,19 +118,23 @@ class JobContext:
             raise SystemExit(1) from None
 
     def finish(self, job: Job) -> None:
-        """Write the folder's last file and give up the claim."""
+        """Write the folder's manifest, print its summary and end the attempt."""
+        check_may_write(job.out)
         for scratch in job.out.rglob(SCRATCH_PATTERN):  # left by killed processes
             if JOB not in scratch.relative_to(job.out).parts:
                 scratch.unlink(missing_ok=True)
         job.finish(make_recipe(job))
+        say("\n".join(job.summary()))  # before `end` removes the snapshot of the code
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:
-        shutil.rmtree(self.private, ignore_errors=True)
+        if self.attempt.holds_claim():  # or else the folder is a later attempt's
+            shutil.rmtree(self.private, ignore_errors=True)
         self.attempt.end(describe(error) if error else None)
 
     @contextmanager
     def ending_on_error(self) -> Iterator[None]:
+        """End the attempt as failed if the block raises."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:

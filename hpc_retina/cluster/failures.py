@@ -15,38 +15,40 @@ from hpc_retina.errors import UserError
 REQUEUE_REFUSED = "hpc-retina: Slurm would not requeue the job."
 CANCELLED = "Cancelled. Repeat the command to continue."
 
-_GO_ON = "Repeat the command to continue"
+_REPEAT = "Repeat the command to continue"
 _BY_STATE = {
-    "OUT_OF_MEMORY": f"It ran out of memory. {_GO_ON}, with more --memory.",
-    "TIMEOUT": f"It met the time limit before it could requeue. {_GO_ON}, with more --time.",
-    "NODE_FAIL": f"A node failed, and Slurm did not requeue the job. {_GO_ON}.",
-    "BOOT_FAIL": f"A node failed to start. {_GO_ON}.",
-    "PREEMPTED": f"It was preempted, and Slurm did not requeue it. {_GO_ON}.",
-    "DEADLINE": f"It met the job's deadline. {_GO_ON}.",
+    "OUT_OF_MEMORY": f"It ran out of memory. {_REPEAT}, with more --memory.",
+    "TIMEOUT": f"It met the time limit before it could requeue. {_REPEAT}, with more --time.",
+    "NODE_FAIL": f"A node failed, and Slurm did not requeue the job. {_REPEAT}.",
+    "BOOT_FAIL": f"A node failed to start. {_REPEAT}.",
+    "PREEMPTED": f"It was preempted, and Slurm did not requeue it. {_REPEAT}.",
+    "DEADLINE": f"It met the job's deadline. {_REPEAT}.",
     "CANCELLED": CANCELLED,
 }
-_KILLED = f"It was killed without warning (SIGKILL), perhaps for want of memory. {_GO_ON}."
+_KILLED = f"It was killed without warning (SIGKILL), perhaps for want of memory. {_REPEAT}."
 _IN_LOGS = {
     r"oom[-_]kill|Out Of Memory|Exceeded job memory": _BY_STATE["OUT_OF_MEMORY"],
     "DUE TO TIME LIMIT": _BY_STATE["TIMEOUT"],
     "DUE TO NODE FAILURE|Node failure": _BY_STATE["NODE_FAIL"],
     "DUE TO PREEMPTION": _BY_STATE["PREEMPTED"],
-    re.escape(REQUEUE_REFUSED): f"Slurm would not requeue the job. {_GO_ON}.",
+    re.escape(REQUEUE_REFUSED): f"Slurm would not requeue the job. {_REPEAT}.",
     r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ \*\*\*": CANCELLED,
     r"tasks? [\d,-]+: Killed": _KILLED,
 }
 _TAIL_BYTES, _FULL_BYTES = 32_768, 2**20
-_START = " - Starting with JobEnvironment"  # submitit's first line in each stay
+_START = " - Starting with JobEnvironment"  # submitit's first line in each allocation
 
 
 class Cancelled(UserError):
+    """The user stopped the job."""
+
     def __init__(self, message: str = CANCELLED) -> None:
         super().__init__(message)
 
 
 def reported_errors(attempt: Attempt) -> list[str]:
-    """What workers left behind, oldest first: later ones are often its consequences."""
-    with suppress(OSError):  # the folder is its owner's alone, and goes when the attempt ends
+    """The errors that workers reported, oldest first: later ones often follow from the first."""
+    with suppress(OSError):  # only its owner can read it, and it goes when the attempt ends
         files = (attempt.private / "errors").glob("*.txt")
         ordered = sorted(files, key=lambda file: file.stat().st_mtime_ns)
         return list(dict.fromkeys(file.read_text(encoding="utf-8") for file in ordered))
@@ -54,14 +56,14 @@ def reported_errors(attempt: Attempt) -> list[str]:
 
 
 def logs_of(attempt: Attempt) -> list[Path]:
-    """This attempt's logs. In a gang, the head's comes first."""
+    """This attempt's logs. In a distributed job, the head node's comes first."""
     if attempt.slurm_name is None:
         return list(attempt.logs.glob("ray.log"))
     return [log for job in attempt.job_ids for log in sorted(attempt.logs.glob(f"{job}_*log.out"))]
 
 
 def last_allocation(log: Path) -> str:
-    """The end of a log, less what a job wrote before it was last requeued."""
+    """The end of a log, from the job's last requeue on."""
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         return file.read().decode(errors="replace").rpartition(_START)[2]
@@ -73,7 +75,7 @@ def cause_in(logs: Iterable[Path]) -> str | None:
 
 
 def known_jobs(attempt: Attempt) -> list[SlurmJob]:
-    """From the queue, or else from accounting."""
+    """The attempt's jobs, from squeue or else from sacct."""
     if not (attempt.slurm_name and attempt.job_ids):
         return []
     with suppress(scheduler.SchedulerSilent):
@@ -83,6 +85,7 @@ def known_jobs(attempt: Attempt) -> list[SlurmJob]:
 
 
 def why_unfinished(attempt: Attempt, jobs: Sequence[SlurmJob] | None = None) -> str:
+    """The cause, from the attempt's own record, from Slurm or from the logs, and the next move."""
     if attempt.failure:
         return attempt.failure
     if attempt.cancel_file.exists():
@@ -99,9 +102,9 @@ def why_unfinished(attempt: Attempt, jobs: Sequence[SlurmJob] | None = None) -> 
         return cause
     if not logs:
         return (
-            f"It left no log: it was cancelled in the queue, or its node cannot see {attempt.logs}. "
-            f"{_GO_ON}; `hpc-retina doctor` checks the nodes."
+            f"It left no log: it was cancelled in the queue, or its node cannot see "
+            f"{attempt.logs}. {_REPEAT}; `hpc-retina doctor` checks the nodes."
         )
     last = [line for line in last_allocation(logs[0]).splitlines() if line and "srun:" not in line]
     words = f" Its log ends: {last[-1][:300]}\n" if last else " "
-    return f"It ended without saying why.{words}{_GO_ON}; `hpc-retina logs` shows more."
+    return f"It ended without saying why.{words}{_REPEAT}; `hpc-retina logs` shows more."

@@ -1,11 +1,13 @@
-"""The one way in: check, claim the folder, then run here or submit. Repeating it is the repair."""
+"""Launching a job: check it, start an attempt on its folder, and run it here or submit it.
+
+Launching the same job again continues it.
+"""
 
 import math
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from hpc_retina.cluster import progress as job_progress
 from hpc_retina.cluster import versions
@@ -14,19 +16,28 @@ from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.cancelling import stop
 from hpc_retina.cluster.context import JobContext, plugin_files
 from hpc_retina.cluster.distributed_jobs import run_distributed_locally
-from hpc_retina.cluster.failures import why_unfinished
-from hpc_retina.cluster.jobs import ArrayJob, DistributedJob, Job, SearchJob
+from hpc_retina.cluster.failures import known_jobs, why_unfinished
+from hpc_retina.cluster.jobs import ArrayJob, DistributedJob, Job, Recipe, SearchJob
 from hpc_retina.cluster.processes import local_resources
 from hpc_retina.cluster.recipes import check_repeat, make_recipe, pin
 from hpc_retina.cluster.slurm import scheduler
+from hpc_retina.cluster.slurm.requests import (
+    Request,
+    array_size,
+    cpu_request,
+    distributed_request,
+    task_request,
+)
 from hpc_retina.cluster.slurm.scheduler import SchedulerSilent
 from hpc_retina.config.profiles import Profile, load_profile
 from hpc_retina.console import format_bytes, progress, say
 from hpc_retina.errors import UserError
 from hpc_retina.registry import load_plugins
+from hpc_retina.store.atomic import has_appeared
 from hpc_retina.store.defaults import Defaults
 
 _FIRST_QUERY_S, _LONGEST_QUERY_S = 5.0, 60.0
+_FILE_CACHE_S = 90  # NFS may hide a new file for acdirmax, which is 60 s by default
 
 
 def launch(job: Job) -> Path:
@@ -36,7 +47,7 @@ def launch(job: Job) -> Path:
     job.defaults |= defaults.used
     load_plugins(plugin_files(job))
     profile = load_profile(options)
-    awaited = _awaited(job, can_wait=profile is not None)
+    awaited = _awaited(job, profile)
     recipe = make_recipe(job, inputs_exist=not awaited)
     while True:
         earlier = Attempt.newest(job.out)
@@ -56,13 +67,15 @@ def launch(job: Job) -> Path:
     return options.out
 
 
-def _awaited(job: Job, can_wait: bool) -> dict[Path, Attempt]:
+def _awaited(job: Job, profile: Profile | None) -> dict[Path, Attempt]:
     """The inputs that Slurm jobs are still making."""
     awaited = {}
     for folder in job.upstream():
         attempt = Attempt.newest(folder)
         if attempt and attempt.alive():
-            if not (can_wait and attempt.job_ids) or job.read_manifest():
+            cluster = scheduler.cluster_of(attempt.slurm_name or "")
+            can_wait = profile and attempt.job_ids and profile.cluster == cluster
+            if not can_wait or job.read_manifest():
                 raise UserError(
                     f"The input {folder} is still being made, by {attempt.holder}.\n"
                     "Repeat this command when that has ended."
@@ -72,6 +85,7 @@ def _awaited(job: Job, can_wait: bool) -> dict[Path, Attempt]:
 
 
 def _doomed(attempt: Attempt) -> bool:
+    """Whether a queued job waits for an attempt on its input that has since been replaced."""
     return attempt.waits_in_vain() and not (attempt.private / "begun").exists()
 
 
@@ -86,14 +100,15 @@ def _join(job: Job, attempt: Attempt) -> None:
 
 def _start(
     job: Job,
-    recipe: dict[str, Any],
+    recipe: Recipe,
     profile: Profile | None,
     awaited: dict[Path, Attempt],
     earlier: Attempt | None,
 ) -> bool:
-    """False if another command claimed the folder first."""
+    """Start a new attempt. False if another command started one first."""
     after = [attempt.job_ids[-1] for attempt in awaited.values()]
-    workers = _workers(job, profile, inputs_exist=not awaited)
+    request = _request(job, profile) if profile else None
+    workers = _workers(job, request, inputs_exist=not awaited)
     waiting = [f"The job will wait for {folder}, and check it then." for folder in awaited]
     say("\n".join(waiting or job.plan()))
     if profile:
@@ -101,9 +116,9 @@ def _start(
     if job.options.dry_run:
         say(f"Dry run: nothing is written. Workers: {workers}.")
         if not awaited:
-            say(_room(job))
-        if profile:
-            say(submission.batch_scripts(job, profile, workers, after))
+            say(_disk_estimate(job))
+        if profile and request:
+            say(submission.batch_scripts(job, profile, request, workers, after))
         return True
     if profile:
         submission.check_slurm_is_here()
@@ -122,68 +137,84 @@ def _start(
         pin(job, recipe)
         job.prepare()
         if isinstance(job, ArrayJob) and not awaited:
-            context = _over_the_rest(context, job)
-        context.issue(job)
+            context = _without_finished_parts(context, job)
+        context.publish(job)
         if not awaited:
             name = job_progress.KEPT if isinstance(job, ArrayJob) else "0"
             job_progress.Progress(job.unit, *job.progress()).write(job.out, name)
         versions.mention_changes(earlier)
-        if profile:
-            submission.submit(job, context, profile, after)
+        if profile and request:
+            submission.submit(job, context, profile, request, after)
         else:
             _run_here(context, job)
-    if not profile:
-        say("\n".join(job.summary()))
-        return True
-    say(f"Submitted {attempt.holder}. Logs: {context.logs}")
-    if job.options.wait:
-        _follow(job, attempt)
+    if profile:
+        say(f"Submitted {attempt.holder}. Logs: {context.logs}")
+        if job.options.wait:
+            _follow(job, attempt)
     return True
 
 
-def _workers(job: Job, profile: Profile | None, inputs_exist: bool) -> int:
+def _request(job: Job, profile: Profile) -> Request:
+    if isinstance(job, DistributedJob):
+        return distributed_request(profile)
+    return task_request(profile) if job.uses_torch else cpu_request(profile)
+
+
+def _workers(job: Job, request: Request | None, inputs_exist: bool) -> int:
+    """The number of training workers, or of array tasks."""
     asked = job.options.workers
-    if profile is None:
-        workers = asked or _whole_trials(job, len(local_resources(job.uses_torch).gpus) or 1)
-    elif isinstance(job, DistributedJob):
-        workers = asked or _whole_trials(job, profile.nodes * max(profile.gpus, 1))
-        if workers < profile.nodes:
+    if isinstance(job, DistributedJob):
+        if request is None:
+            workers = asked or _local_workers(job)
+        else:
+            workers = asked or _whole_trials(job, request.nodes * max(request.gpus, 1))
+        if request and workers < request.nodes:
             raise UserError(
-                f"{workers} workers would leave some of {profile.nodes} nodes idle. "
+                f"{workers} workers would leave some of {request.nodes} nodes idle. "
                 "Raise --workers or lower --nodes."
             )
-    else:
-        workers = asked or max(profile.array_tasks, profile.nodes * max(profile.gpus, 1))
-        workers = min(workers, scheduler.max_array_tasks() or workers)
-    if isinstance(job, SearchJob) and job.trial_workers > 1:
-        _check_trial_fits(job, profile)
-    if isinstance(job, DistributedJob):
+        if isinstance(job, SearchJob) and job.trial_workers > 1:
+            _check_trial_fits(job, request)
         job.check_workers(workers)
-    elif isinstance(job, ArrayJob) and inputs_exist:
-        workers = min(workers, len(job.parts()))
-    return workers
+        return workers
+    assert isinstance(job, ArrayJob)
+    if request is None:
+        workers = asked or len(local_resources(job.uses_torch).gpus) or 1
+    else:
+        workers = array_size(request, asked)
+    return min(workers, len(job.parts())) if inputs_exist else workers
+
+
+def _local_workers(job: DistributedJob) -> int:
+    """One for each of this machine's GPUs, but no more than can share the job's batch."""
+    for gpus in range(len(local_resources(uses_torch=True).gpus), 1, -1):
+        with suppress(UserError):
+            job.check_workers(workers := _whole_trials(job, gpus))
+            return workers
+    return _whole_trials(job, 1)
 
 
 def _whole_trials(job: Job, workers: int) -> int:
+    """`workers`, rounded up to a whole number of a search's trials."""
     size = job.trial_workers if isinstance(job, SearchJob) else 1
     return math.ceil(workers / size) * size
 
 
-def _check_trial_fits(search: SearchJob, profile: Profile | None) -> None:
-    if profile:
-        gpus, cpus = profile.nodes * profile.gpus, profile.nodes * profile.cpus
+def _check_trial_fits(search: SearchJob, request: Request | None) -> None:
+    if request:
+        gpus, cpus = request.nodes * request.gpus, request.nodes * request.cpus
     else:
         resources = local_resources(uses_torch=True)
         gpus, cpus = len(resources.gpus), resources.cpus
     if search.trial_workers > (gpus or cpus):
         raise UserError(
             f"A trial of {search.trial_workers} workers does not fit: "
-            f"{'the allocation' if profile else 'this machine'} has {gpus or cpus} "
+            f"{'the allocation' if request else 'this machine'} has {gpus or cpus} "
             f"{'GPUs' if gpus else 'CPUs'}.\nLower --trial-workers, or ask Slurm for more."
         )
 
 
-def _room(job: Job) -> str:
+def _disk_estimate(job: Job) -> str:
     size, files = job.estimate()
     free = shutil.disk_usage(next(p for p in (job.out, *job.out.parents) if p.exists())).free
     return (
@@ -193,7 +224,7 @@ def _room(job: Job) -> str:
     )
 
 
-def _over_the_rest(context: JobContext, job: ArrayJob) -> JobContext:
+def _without_finished_parts(context: JobContext, job: ArrayJob) -> JobContext:
     missing = {index for index, _ in job.unfinished()}
     done = frozenset(range(len(job.parts()))) - missing
     if done:
@@ -212,18 +243,32 @@ def _run_here(context: JobContext, job: Job) -> None:
 
 
 def _follow(job: Job, attempt: Attempt) -> None:
-    """Wait for the claim's holder, and end as it did."""
+    """Wait until the attempt has ended, and succeed or fail as it did."""
     say("Waiting. Ctrl-C stops the waiting, not the job.")
-    pause_s, asked_at, gone = _FIRST_QUERY_S, time.monotonic(), 0
+    pause_s, asked_at, give_up_at = _FIRST_QUERY_S, time.monotonic(), math.inf
     with progress(job.unit, job.progress, interval_s=5):
-        # Asked twice, because a network filesystem may show the job's last word late.
-        while not (attempt := Attempt.read(attempt.path)).ended and gone < 2:
+        while not (attempt := Attempt.read(attempt.path)).ended and time.monotonic() < give_up_at:
             time.sleep(1)
             if time.monotonic() - asked_at > pause_s:
                 with suppress(SchedulerSilent):
-                    gone = 0 if attempt.alive() else gone + 1
-                pause_s = _FIRST_QUERY_S if gone else min(pause_s * 1.5, _LONGEST_QUERY_S)
-                asked_at = time.monotonic()
+                    give_up_at = _deadline_for_ending(attempt, give_up_at)
+                pause_s, asked_at = min(pause_s * 1.5, _LONGEST_QUERY_S), time.monotonic()
     if attempt.failure or not attempt.ended:
         raise UserError(why_unfinished(attempt))
+    manifest, deadline = job.out / job.manifest, time.monotonic() + _FILE_CACHE_S
+    # Listing the folder is what makes NFS forget that the manifest was missing.
+    while has_appeared(manifest) and not manifest.exists() and time.monotonic() < deadline:
+        time.sleep(1)
     say("\n".join(job.summary()))
+
+
+def _deadline_for_ending(attempt: Attempt, earlier: float) -> float:
+    """Until when to wait for the file that records the attempt's end.
+
+    A network filesystem may show it late. A job that Slurm saw fail may never have written it.
+    """
+    if attempt.alive():
+        return math.inf
+    failed = any(job.state != "COMPLETED" for job in known_jobs(attempt))
+    patience_s = _FILE_CACHE_S if attempt.slurm_name and not failed else _FIRST_QUERY_S
+    return min(earlier, time.monotonic() + patience_s)

@@ -21,11 +21,14 @@ from typing import IO
 
 import psutil
 
+from hpc_retina.config.profiles import GPUS_VARIABLE
 from hpc_retina.store.atomic import has_appeared
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What a job may use on one machine."""
+
     cpus: int
     gpus: tuple[str, ...]
     """As CUDA_VISIBLE_DEVICES names them."""
@@ -42,23 +45,26 @@ def local_resources(uses_torch: bool) -> Resources:
 
 
 def _gpus() -> tuple[str, ...]:
-    import torch
-
-    count = torch.cuda.device_count()
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names == "" and not int(os.environ.get(GPUS_VARIABLE) or 0):
+        return ()  # without the seconds that importing torch takes
+    from hpc_retina.training.gpus import usable_gpus
+
+    count = usable_gpus()
     return tuple(names.split(",")[:count] if names else map(str, range(count)))
 
 
 def thread_limits(threads: int) -> dict[str, str]:
+    """The environment variables that hold torch and numpy to so many threads."""
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     return dict.fromkeys(names, str(max(1, threads)))
 
 
-_LOOK_S = 0.5
+_WATCH_INTERVAL_S = 0.5
 
 
 @contextmanager
-def noting(*signals: signal.Signals) -> Iterator[set[int]]:
+def catching(*signals: signal.Signals) -> Iterator[set[int]]:
     """Yield the set of those of `signals` that have arrived. A second Ctrl-C acts at once."""
     arrived: set[int] = set()
 
@@ -84,13 +90,13 @@ def watch(file: Path) -> Callable[[], bool]:
     def appeared() -> bool:
         nonlocal next_look, seen
         if not seen and time.monotonic() >= next_look:
-            next_look, seen = time.monotonic() + _LOOK_S, has_appeared(file)
+            next_look, seen = time.monotonic() + _WATCH_INTERVAL_S, has_appeared(file)
         return seen
 
     return appeared
 
 
-_SHIELDED = {signal.SIGTERM, signal.SIGUSR2}
+_BLOCKED_SIGNALS = {signal.SIGTERM, signal.SIGUSR2}
 
 
 @contextmanager
@@ -106,7 +112,7 @@ def child(
     """
     # Slurm can signal every descendant of a task. Blocked signals stay blocked through exec, and
     # no handler of Ray's can undo that, so the task alone decides when its children stop.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
     try:
         process = subprocess.Popen(
             [sys.executable, "-u", "-P", "-m", __name__],
@@ -125,19 +131,19 @@ def child(
             process.stdin.flush()
             yield process
         finally:
-            _kill_family(process.pid, scratch)
+            _kill_tree(process.pid, scratch)
 
 
-def _kill_family(leader: int, scratch: Sequence[Path]) -> None:
-    """Descendants that left the process group, and then the group."""
+def _kill_tree(pid: int, scratch: Sequence[Path]) -> None:
+    """Kill the descendants, which may have left the process group, and then the group."""
     with suppress(psutil.Error):
-        for descendant in psutil.Process(leader).children(recursive=True):
+        for descendant in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 descendant.kill()
     for folder in scratch:
         shutil.rmtree(folder, ignore_errors=True)
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _serve() -> None:
@@ -145,7 +151,7 @@ def _serve() -> None:
 
     def die_with_parent() -> None:
         os.read(sys.stdin.fileno(), 1)  # returns when the parent's end closes, however it died
-        _kill_family(os.getpid(), scratch)
+        _kill_tree(os.getpid(), scratch)
 
     threading.Thread(target=die_with_parent, daemon=True).start()
     function()

@@ -14,13 +14,15 @@ from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import JOB
 
 KEPT = "kept"
-"""Stands for the parts of a sweep that earlier attempts made."""
+"""The name under which the parts that earlier attempts made are counted."""
 
 _FIRST_S, _LATER_S = 1.0, 15.0
 
 
 @dataclass
 class Progress:
+    """The content of one task's progress file."""
+
     unit: str
     done: int
     """By this task."""
@@ -57,7 +59,7 @@ def reporting_progress(out: Path, task: int, unit: str, meter: Meter) -> Iterato
     progress, over = Progress(unit, *meter(), starts=starts), threading.Event()
     progress.write(out, str(task))
 
-    def beat() -> None:
+    def update() -> None:
         # The rate counts from the first progress, so that the start-up does not drag it down.
         first: tuple[float, int] | None = None
         began = time.monotonic()
@@ -74,7 +76,7 @@ def reporting_progress(out: Path, task: int, unit: str, meter: Meter) -> Iterato
                 progress.done = done
                 progress.write(out, str(task))
 
-    thread = threading.Thread(target=beat, daemon=True)
+    thread = threading.Thread(target=update, daemon=True)
     thread.start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Copies of a gang's input sets on each node's own disk."""
+"""Staging: copies of a distributed job's input sets on each node's own disk."""
 
 import os
 import shutil

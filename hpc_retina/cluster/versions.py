@@ -1,7 +1,8 @@
-"""The code that an attempt began with, so that a restart under other code is noticed."""
+"""The code that an attempt runs: a snapshot of this package, and the versions of its libraries."""
 
 import hashlib
 import platform
+import shutil
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -13,20 +14,38 @@ from hpc_retina.errors import UserError
 from hpc_retina.store.formats import read_versioned, write_versioned
 
 _PACKAGES = ("hpc-retina", "torch", "numpy", "scipy", "pillow", "h5py", "isal", "ray")
+_PACKAGE = Path(__file__).parent.parent
+_SHIPPED_FOLDERS = ("datasets", "slurm", "tune_spaces")
 SOURCE = "hpc-retina's source"
 
 
 @cache
 def installed() -> dict[str, str]:
-    """The source's checksum is there because a checkout changes without a new version number."""
+    """Versions by name, with a checksum of the source, since a checkout changes without one."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
     source = hashlib.sha256()
-    for file in sorted(Path(__file__).parent.parent.rglob("*.py")):
+    for file in sorted(_PACKAGE.rglob("*.py")):
         source.update(file.read_bytes())
     return {**versions, SOURCE: source.hexdigest()[:12]}
+
+
+def snapshot(folder: Path) -> None:
+    """Copy this package into `folder`, laid out as in a wheel, for a Slurm job to import.
+
+    Editing or upgrading the package then changes nothing for jobs that are queued or running.
+    """
+    files = {file: file.relative_to(_PACKAGE) for file in _PACKAGE.rglob("[!.]*.*")}
+    if not (_PACKAGE / "shipped").exists():  # a checkout keeps these beside the package
+        for name in _SHIPPED_FOLDERS:
+            for file in (_PACKAGE.parent / name).glob("*.toml"):
+                files[file] = Path("shipped", name, file.name)
+    for file, place in files.items():
+        if file.suffix != ".pyc" and file.is_file():
+            (copy := folder / _PACKAGE.name / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def differences(before: dict[str, str], now: dict[str, str]) -> str:

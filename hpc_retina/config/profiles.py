@@ -1,6 +1,7 @@
 """A site profile: what to ask Slurm for."""
 
 import math
+import os
 import re
 from typing import Annotated, Any
 
@@ -10,8 +11,13 @@ from hpc_retina.config.base import OneOrMany, Settings, find_toml, flag, read_to
 from hpc_retina.config.placement import Placement
 from hpc_retina.errors import UserError
 
+DEFAULT_PARTITION = "default"
+"""As `cpu_partition`, the cluster's default one. Slurm allows no partition of this name."""
+GPUS_VARIABLE = "HPC_RETINA_GPUS"
+"""The variable in which the batch script says how many GPUs the job has on each node."""
+
 _OVERRIDES = ("nodes", "gpus", "cpus", "memory", "time", "partition", "account", "qos")
-_OWN_OPTIONS = {
+RESERVED_OPTIONS = {
     **dict.fromkeys(
         [
             "array",
@@ -31,8 +37,9 @@ _OWN_OPTIONS = {
     ),
     **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "use the key cpus"),
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "use the key memory"),
-    **dict.fromkeys(("gpus-per-node", "gpus-per-task", "gres"), "use the key gpus"),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gres"), "use the key gpus"),
 }
+"""The sbatch options that neither a profile nor the environment may set, and why."""
 
 
 def _minutes(value: Any) -> Any:
@@ -70,25 +77,27 @@ Line = Annotated[str, BeforeValidator(_digits_as_text), AfterValidator(_one_line
 
 
 class Profile(Settings):
+    """The keys of a profile's TOML file."""
+
     partition: Line = ""
-    """Empty for the cluster's default; so too account and qos."""
+    """Empty for the cluster's default. The same holds for account and qos."""
     cpu_partition: Line = ""
-    """In a GPU profile, where jobs that need no GPU go, without `qos` and `sbatch`."""
+    """In a GPU profile, the partition for jobs without a GPU, or "default" for the cluster's."""
     account: Line = ""
     qos: Line = ""
     time: Annotated[PositiveInt, BeforeValidator(_minutes)] = 240
-    """The limit on one stay in the allocation, held in minutes. Longer work is requeued."""
+    """The time limit of one allocation, held in minutes. Longer work is requeued."""
     nodes: PositiveInt = 1
     gpus: NonNegativeInt = 0
-    """For each node; so too cpus and memory."""
+    """For each node, as are cpus and memory."""
     gpu_type: Line = ""
     cpus: PositiveInt = 2
     memory: Annotated[PositiveInt, BeforeValidator(_megabytes)] = 6144
     """Held in megabytes."""
     array_tasks: PositiveInt = 4
-    """Tasks in a sweep's array, unless --workers is given."""
+    """The tasks in a job array, unless --workers is given."""
     array_throttle: PositiveInt | None = None
-    """The most of them that run at once."""
+    """The most tasks of an array that run at once."""
     warning_seconds: PositiveInt = 120
     """How long before the time limit a job is told to save its state."""
     scratch: Line = ""
@@ -113,9 +122,23 @@ class Profile(Settings):
                 raise ValueError(f"{name!r} is not the long name of an sbatch option")
             if (key := name.replace("-", "_")) in cls.model_fields:
                 raise ValueError(f"use the key {key}, above the line [sbatch]")
-            if name in _OWN_OPTIONS:
-                raise ValueError(f"leave out {name}: {_OWN_OPTIONS[name]}")
+            if name in RESERVED_OPTIONS:
+                raise ValueError(f"leave out {name}: {RESERVED_OPTIONS[name]}")
+        if "cluster" in named:  # sbatch takes both spellings
+            named["clusters"] = named.pop("cluster")
         return {name: value for name, value in named.items() if value is not False}
+
+    @property
+    def cluster(self) -> str:
+        """The cluster that jobs go to, as sbatch would choose it. Empty for the local one."""
+        from_shell = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+        cluster = str(self.sbatch.get("clusters") or from_shell or "")
+        if "," in cluster or cluster == "all":
+            raise UserError(
+                f"Jobs that wait for one another must be on one cluster, not on any of {cluster}.\n"
+                "Give one name as `clusters` under [sbatch] in the profile."
+            )
+        return cluster
 
 
 def load_profile(placement: Placement) -> Profile | None:

@@ -1,7 +1,11 @@
-"""Saving a run's state, and finding the newest copy that is whole."""
+"""Checkpoints: saving a run's state, and resuming from the newest one that is whole."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from hpc_retina.console import say
 from hpc_retina.errors import DamagedFile, UserError
@@ -19,7 +23,7 @@ def checkpoint_path(run: Path, images_seen: int) -> Path:
 
 
 def saved(run: Path) -> list[Path]:
-    """Oldest first."""
+    """A run's checkpoints, oldest first."""
     return sorted((run / CHECKPOINTS).glob("[0-9]" * 12 + ".safetensors"))
 
 
@@ -28,11 +32,36 @@ def saved_images(run: Path) -> int:
     return max((int(path.stem) for path in saved(run)), default=0)
 
 
-def save(run: Path, state: TrainState) -> None:
-    path = checkpoint_path(run, state.counters.images_seen)
-    write_tensors(path, "checkpoint", state.tensors(), {"counters": asdict(state.counters)})
-    for old in saved(run)[:-_KEEP]:
-        old.unlink()
+class CheckpointWriter:
+    """Writes checkpoints in a background thread, so that training waits only for a copy."""
+
+    def __init__(self, run: Path) -> None:
+        self._run, self._thread = run, ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, state: TrainState) -> None:
+        self.wait()
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in state.tensors().items()}
+        self._writing = self._thread.submit(self._write, tensors, asdict(state.counters))
+
+    def _write(self, tensors: dict[str, Tensor], counters: dict[str, Any]) -> None:
+        path = checkpoint_path(self._run, counters["images_seen"])
+        write_tensors(path, "checkpoint", tensors, {"counters": counters})
+        for old in saved(self._run)[:-_KEEP]:
+            old.unlink()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is on disk, or raise what kept it from there."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
 
 def last_counters(run: Path) -> Counters:
@@ -41,7 +70,7 @@ def last_counters(run: Path) -> Counters:
 
 def resume(run: Path, state: TrainState, distributed: DistributedContext) -> bool:
     """Restore the newest whole checkpoint, if the run has any."""
-    # The leader chooses, since nodes can see a network filesystem at different moments.
+    # Rank 0 chooses, since nodes can see a network filesystem at different moments.
     images_seen = distributed.broadcast(
         _restore_newest(run, state) if distributed.is_main else _NONE
     )

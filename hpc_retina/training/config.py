@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from hpc_retina.builtin import RunLocation
-from hpc_retina.config.base import Input, Location, OneOrMany, Settings
+from hpc_retina.config.base import Added, Input, Location, OneOrMany, Settings
 from hpc_retina.config.placement import PluginSettings, SetCommand
 
 
@@ -18,6 +18,8 @@ class RuntimeConfig(Settings):
     """To save memory, pass at most this many images at a time and accumulate their gradients."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Mixed precision for the networks. `auto` is bfloat16 where the GPU or CPU has it."""
+    loader_workers: Annotated[NonNegativeInt | None, Added(before=None)] = None
+    """DataLoader processes for each worker (default: its spare cores beside a GPU, and else 0)."""
     compile: bool | None = None
     """Use torch.compile (default: on a recent GPU, for 5,000 steps or more, if it is faster)."""
 

@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpc_retina.training.gpus import usable_gpus
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_SPARE = 2
+_EXTRA_PREFETCHED = 2
 
 
 def prefetch(
@@ -28,7 +30,7 @@ def prefetch(
     try:
         for item in items:
             queue.append(pool.submit(work, item))
-            if len(queue) > threads + _SPARE:
+            if len(queue) > threads + _EXTRA_PREFETCHED:
                 yield queue.popleft().result()
         while queue:
             yield queue.popleft().result()
@@ -36,7 +38,7 @@ def prefetch(
         wait([future for future in queue if not future.cancel()])
 
 
-_MAX_THREADS = 8  # more would only queue for the interpreter
+_MAX_THREADS = 8  # more would only wait for the GIL
 
 
 @cache
@@ -56,11 +58,11 @@ def keep_freed_memory() -> None:
 
 
 def pick_device(*, exact: bool = False) -> torch.device:
-    """CUDA where there is one.
+    """A GPU where there is one, and else the CPU. Refuses a GPU that torch cannot use.
 
     `exact` turns TF32 off, whose rounding would make an image depend on the rest of its batch.
     """
-    if not torch.cuda.is_available():
+    if not usable_gpus():
         keep_freed_memory()
         return torch.device("cpu")
     if exact:
@@ -87,7 +89,7 @@ def thread_map(
 
 @cache
 def _pool(process: int, threads: int, cores_each: int) -> ThreadPoolExecutor:
-    """Kept, since cuDNN makes its plans anew in each thread and never frees them."""
+    """A pool that is kept, since cuDNN plans anew in each thread and never frees the plans."""
     return ThreadPoolExecutor(threads, initializer=lambda: torch.set_num_threads(cores_each))
 
 

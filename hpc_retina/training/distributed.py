@@ -1,16 +1,24 @@
-"""The workers of one run. They hold the same networks and take each step together."""
+"""Data parallelism: each worker's share of a batch, the all-reduce, and the process group."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpc_retina.store.atomic import atomic_write, digest, has_appeared
+
+_POLL_S = 0.05
+
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """One worker's view. With more than one, torch's default process group must be up."""
+    """One worker's place among those of a run. With several, it needs `process_group`."""
 
     device: torch.device
     rank: int = 0
@@ -18,10 +26,11 @@ class DistributedContext:
 
     @property
     def is_main(self) -> bool:
-        """Only the leader reads the clock and the stop signal, and writes files."""
+        """Only rank 0 reads the clock and the stop signal, and writes files."""
         return self.rank == 0
 
     def share(self, batch_size: int) -> slice:
+        """This worker's rows of the global batch."""
         return slice(
             batch_size * self.rank // self.world_size,
             batch_size * (self.rank + 1) // self.world_size,
@@ -31,7 +40,7 @@ class DistributedContext:
         """Replace means over this worker's share by means over the global batch, in place.
 
         One flat all-reduce serves any step, including gradient penalties and several optimisers,
-        which DistributedDataParallel gets wrong in some configurations.
+        which DistributedDataParallel (DDP) gets wrong in some configurations.
         """
         if self.world_size == 1 or not tensors:
             return
@@ -41,11 +50,11 @@ class DistributedContext:
         parts = flat.split([tensor.numel() for tensor in tensors])
         torch._foreach_copy_(list(tensors), list(map(Tensor.view_as, parts, tensors)))
 
-    def broadcast(self, decision: int) -> int:
-        """The leader's `decision`. It travels between CPUs, so it does not wait for a GPU."""
+    def broadcast(self, value: int) -> int:
+        """Rank 0's `value`. It travels between CPUs, so it does not wait for a GPU."""
         if self.world_size == 1:
-            return decision
-        message = torch.tensor(decision)
+            return value
+        message = torch.tensor(value)
         dist.broadcast(message, src=0)
         return int(message)
 
@@ -69,7 +78,65 @@ class DistributedContext:
         text = "\n".join(names).encode()
         longest = torch.tensor(len(text) + 1)
         dist.all_reduce(longest, dist.ReduceOp.MAX)
-        own = torch.tensor(list(text.ljust(int(longest), b"\n")), dtype=torch.uint8)
-        gathered = [torch.empty_like(own) for _ in range(self.world_size)]
-        dist.all_gather(gathered, own)
+        padded = torch.tensor(list(text.ljust(int(longest), b"\n")), dtype=torch.uint8)
+        gathered = [torch.empty_like(padded) for _ in range(self.world_size)]
+        dist.all_gather(gathered, padded)
         return sorted(set(torch.cat(gathered).numpy().tobytes().decode().splitlines()) - {""})
+
+
+@contextmanager
+def process_group(
+    distributed: DistributedContext, folder: Path, nccl: bool, timeout: timedelta
+) -> Iterator[None]:
+    """Set up torch's default process group, with its rendezvous in a new, shared `folder`."""
+    store = FolderStore(folder, timeout)  # torch does not keep the Python object alive itself
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if nccl else "gloo",
+        store=store,
+        rank=distributed.rank,
+        world_size=distributed.world_size,
+        timeout=timeout,
+    )
+    yield
+    dist.destroy_process_group()  # not after an error, when it could wait for a dead worker
+
+
+class FolderStore(dist.Store):
+    """torch's rendezvous store, as one file for each key in a folder of the job's owner.
+
+    TCPStore answers anyone who can reach its port, and FileStore needs locks that some parallel
+    filesystems lack. Only addresses pass through the store, and nothing in it is unpickled.
+    """
+
+    def __init__(self, folder: Path, timeout: timedelta) -> None:
+        super().__init__()
+        self._folder, self._timeout = folder, timeout
+
+    def _file(self, key: str) -> Path:
+        return self._folder / digest(key)
+
+    def set(self, key: str, value: str | bytes) -> None:
+        with atomic_write(self._file(key)) as scratch:
+            scratch.write_bytes(value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._file(key).read_bytes()
+
+    def check(self, keys: list[str]) -> bool:
+        return all(has_appeared(self._file(key)) for key in keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        deadline = time.monotonic() + (timeout or self._timeout).total_seconds()
+        while not self.check(keys):
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError(f"Another worker's file never appeared in {self._folder}")
+            time.sleep(_POLL_S)
+
+    def delete_key(self, key: str) -> bool:
+        existed = self.check([key])
+        self._file(key).unlink(missing_ok=True)
+        return existed
+
+    def clone(self) -> "FolderStore":
+        return self

@@ -265,6 +265,7 @@ class TrainJob(DistributedJob):
             "images_seen": counters.images_seen,
             "schedule_images": counters.schedule_images,
             "model_images": counters.best_images,
+            "computation": counters.computation,
             "validation": validation,
             "warnings": method.warnings(validation),
             "notes": notes + method.conclude(self.out, data),

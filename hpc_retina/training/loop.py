@@ -1,8 +1,8 @@
-"""The one training loop. It knows neither Ray nor Slurm, and runs as it is in a notebook."""
+"""The training loop, for every method. It knows neither Ray nor Slurm."""
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpc_retina.config.method import MethodConfig
 from hpc_retina.console import say
 from hpc_retina.errors import TrainingFailed
-from hpc_retina.training import checkpoints
+from hpc_retina.training import batch_norm, checkpoints
 from hpc_retina.training.compilation import choose_precision, verify_compile
 from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.training.data import TrainingData
+from hpc_retina.training.devices import keep_freed_memory
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.finetuning import initialize_from_parent
-from hpc_retina.training.loader import batches
+from hpc_retina.training.loader import Batch, batches, default_loader_workers
 from hpc_retina.training.method import Method
 from hpc_retina.training.metric_logger import MetricLogger
 from hpc_retina.training.models import save_model
@@ -30,11 +31,11 @@ from hpc_retina.training.precision import FLOAT32, Precision
 from hpc_retina.training.state import TrainState
 from hpc_retina.training.step import Losses, Step
 
-_GO_ON, _SAVE, _STOP = range(3)
+_CONTINUE, _SAVE, _STOP = range(3)
 _LOG_STEPS, _LOG_POINTS = 50, 200
 
 Observer = Callable[[int, Mapping[str, float]], None]
-"""The leader calls it at each validation, with the images seen and the measures."""
+"""Rank 0 calls it at each validation, with the images seen and the measures."""
 
 
 def fit(
@@ -48,6 +49,8 @@ def fit(
     observe: Observer | None = None,
 ) -> bool:
     """Train from the newest checkpoint in `run`. True once the model is saved; False if stopped."""
+    if distributed.device.type == "cpu":
+        keep_freed_memory()
     try:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)
@@ -73,6 +76,8 @@ def fit(
 
 
 class TrainingLoop:
+    """One worker's steps, with logging, validation and checkpoints between them."""
+
     def __init__(
         self,
         folder: Path,
@@ -81,96 +86,117 @@ class TrainingLoop:
         runtime: RuntimeConfig,
         observe: Observer | None = None,
     ) -> None:
-        self.folder, self.state, self.distributed, self.observe = (
-            folder,
-            state,
-            distributed,
-            observe,
-        )
-        self.method, self.config, self.runtime = state.method, state.method.config, runtime
+        self.folder, self.state, self.distributed = folder, state, distributed
+        self.method, self.config = state.method, state.method.config
+        self.runtime, self.observe = runtime, observe
         resumed = checkpoints.resume(folder, state, distributed)
         self.logger = MetricLogger(folder, self.images_seen) if distributed.is_main else None
+        self.writer = checkpoints.CheckpointWriter(folder)
         if distributed.is_main and resumed:
             say(f"Resuming at {self.images_seen:,} images.")
         elif distributed.is_main:
-            checkpoints.save(folder, state)  # this fixes the length of the schedules
+            self.writer.save(state)  # this fixes the length of the learning-rate schedules
         self.noise = torch.Generator(distributed.device)
+        self.sync_batch_norm = batch_norm.synchronise_if_needed(
+            self.method, distributed, self.config.batch_size, runtime.micro_batch
+        )
+        self.running_statistics = (
+            [] if self.sync_batch_norm else batch_norm.running_statistics(self.method)
+        )
         self.precision = self._choose_precision()
         self.saved_images, self.saved_at = self.images_seen, time.monotonic()
         self.logged_at = time.monotonic()
         self.losses: list[Losses] = []
-        self.batch_statistics = [
-            buffer
-            for module in self.method.modules()
-            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
-            for buffer in (module.running_mean, module.running_var)
-            if buffer is not None
-        ]
 
     @property
     def images_seen(self) -> int:
         return self.state.counters.images_seen
 
+    def _all_reduce_mean(self, tensors: Sequence[Tensor]) -> None:
+        self.distributed.all_reduce_mean(tensors, self.config.batch_size)
+
     def _choose_precision(self) -> Precision:
-        distributed, steps = (
-            self.distributed,
-            (self.config.images - self.images_seen) // self.config.batch_size,
-        )
         torch.backends.cudnn.benchmark = True  # every step has the same shapes
-        precision = choose_precision(self.runtime, distributed.device, steps)
+        device, runtime = self.distributed.device, self.runtime
+        steps = (self.config.images - self.images_seen) // self.config.batch_size
+        precision = choose_precision(runtime, device, steps)
+        used = {record["precision"] for record in self.state.counters.computation}
+        begun_in_float32 = self.images_seen > 0 and "bfloat16" not in used
+        if runtime.precision == "auto" and device.type == "cpu" and begun_in_float32:
+            precision = replace(precision, bfloat16=False)
+        if precision.compiled and self.sync_batch_norm:
+            say("Training without torch.compile, since BatchNorm is synchronised between workers.")
+            precision = replace(precision, compiled=False)
         if precision.compiled:
-            (batch,) = batches(self.method, distributed, range(1))
-            precision = verify_compile(
-                precision, self.method, partial(self._rehearse, batch), self.runtime
-            )
-        if distributed.is_main and precision != FLOAT32:
+            (batch,) = batches(self.method, self.distributed, range(1))
+            trial_step = partial(self._trial_step, batch)
+            precision = verify_compile(precision, self.method, trial_step, runtime)
+        if self.distributed.is_main and precision != FLOAT32:
             say(f"The networks compute in {precision}.")
         return precision
 
-    def _rehearse(self, batch: Mapping[str, Tensor], precision: Precision) -> list[Tensor]:
+    def _trial_step(self, batch: Batch, precision: Precision) -> list[Tensor]:
+        """Each optimiser's gradient, from a step that updates nothing."""
         # Not number 0, which is one of a GAN's few steps with a penalty.
         step = replace(
             self._next_step(), number=1, all_reduce_mean=lambda tensors: None, updates_weights=False
         )
         with precision.applied():
             self.method.step(batch, step)
-        return [
-            torch.cat(
-                [
-                    p.grad.flatten()
-                    for group in one.param_groups
-                    for p in group["params"]
-                    if p.requires_grad
-                ]
-            )
-            for one in self.method.optimizers.values()
-        ]
+        gradients = []
+        for optimizer in self.method.optimizers.values():
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            gradients.append(torch.cat([w.grad.flatten() for w in weights if w.requires_grad]))
+        return gradients
+
+    def _record_computation(self) -> None:
+        """Note, for run.json, what is not a setting and yet changes the result a little."""
+        device, history = self.distributed.device, self.state.counters.computation
+        record = {
+            "precision": self.precision.dtype_name,
+            "compiled": self.precision.compiled,
+            "workers": self.distributed.world_size,
+            "threads": torch.get_num_threads(),
+            "micro_batch": self.runtime.micro_batch,
+            "sync_batch_norm": self.sync_batch_norm,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        }
+        if not history or not record.items() <= history[-1].items():
+            history.append({"from_images": self.images_seen, **record})
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
         total = math.ceil(self.config.images / self.config.batch_size)
         steps = range(self.images_seen // self.config.batch_size, total)
+        if steps:
+            self._record_computation()
         log_steps = min(_LOG_STEPS, math.ceil(total / _LOG_POINTS))
         validation_steps = math.ceil(total / self.config.validations)
-        with closing(batches(self.method, self.distributed, steps)) as stream:
+        loader_workers = self.runtime.loader_workers
+        if loader_workers is None:
+            loader_workers = default_loader_workers(self.distributed.device)
+        with closing(batches(self.method, self.distributed, steps, loader_workers)) as stream:
             for done, batch in enumerate(stream, steps.start + 1):
                 self.step(batch)
-                order = _GO_ON
+                self.writer.raise_if_failed()
+                action = _CONTINUE
                 if self.distributed.is_main and should_stop():
-                    order = _STOP
+                    action = _STOP
                 elif time.monotonic() - self.saved_at >= 60 * self.runtime.checkpoint_minutes:
-                    order = _SAVE
-                order = self.distributed.broadcast(order)
+                    action = _SAVE
+                action = self.distributed.broadcast(action)
                 validating = done % validation_steps == 0 or done == total
-                if validating or order != _GO_ON:
+                if validating or action != _CONTINUE:
                     self._log()
                     self._checkpoint(validating)
                 elif done % log_steps == 0:
                     self._log()
-                if order == _STOP and done < total:
+                if action == _STOP and done < total:
+                    self.writer.wait()
                     return False
         if self.distributed.is_main:
             if self.state.counters.validated_images < self.images_seen:  # the run was cut shorter
                 self._checkpoint(validating=True)
+            self.writer.wait()
             save_model(self.folder, self.state.best)
         return True
 
@@ -186,7 +212,7 @@ class TrainingLoop:
             micro_batch=self.runtime.micro_batch,
             generator=self.noise,
             max_grad_norm=self.config.max_grad_norm,
-            all_reduce_mean=lambda tensors: distributed.all_reduce_mean(tensors, size),
+            all_reduce_mean=self._all_reduce_mean,
         )
 
     def step(self, batch: Mapping[str, Tensor]) -> None:
@@ -199,9 +225,7 @@ class TrainingLoop:
             if optimizer in step.grad_norms
         }
         self.losses.append({**losses, **norms})
-        step.all_reduce_mean(
-            self.batch_statistics
-        )  # so that the leader's checkpoint is everyone's state
+        step.all_reduce_mean(self.running_statistics)  # so that rank 0's checkpoint serves all
         self.state.advance()
 
     def _log(self) -> None:
@@ -221,7 +245,7 @@ class TrainingLoop:
         if self.logger:
             if validating:
                 self._validate(self.logger)
-            checkpoints.save(self.folder, self.state)
+            self.writer.save(self.state)
         self.saved_images = self.images_seen
         self.saved_at = self.logged_at = time.monotonic()
 
@@ -251,5 +275,6 @@ class TrainingLoop:
         )
 
     def close(self) -> None:
+        self.writer.close()
         if self.logger:
             self.logger.close()

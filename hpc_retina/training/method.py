@@ -81,6 +81,8 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     """Every class that `model` can have."""
     caption: ClassVar[str] = "Samples from the model."
     """What `samples` shows, for the report."""
+    batch_in_one_process: bool = False
+    """Set it if `batch` uses the model or a large cache, to keep it out of DataLoader workers."""
 
     model: ModelT
     optimizers: Mapping[str, Optimizer]
@@ -125,7 +127,7 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
 
     @abstractmethod
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
-        """Read one step's arrays. Runs ahead of `step`, in another thread."""
+        """Read one step's arrays. Runs ahead of `step`, in another thread or a forked process."""
 
     @abstractmethod
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:

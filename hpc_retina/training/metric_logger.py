@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from tensorboardX import SummaryWriter
 
-from hpc_retina.store.atomic import write_text
+from hpc_retina.store.atomic import check_may_write, write_text
 from hpc_retina.store.pictures import thumbnail, write_grid
 from hpc_retina.store.runs import METRICS, SAMPLES, read_metrics
 
@@ -16,7 +16,7 @@ _SAMPLE_PX = 256
 
 
 class MetricLogger:
-    """Opening it forgets whatever a killed attempt wrote after its last checkpoint."""
+    """Writes metrics and samples. It first removes those from after the checkpoint resumed from."""
 
     def __init__(self, run: Path, images_seen: int) -> None:
         self._run = run
@@ -29,6 +29,7 @@ class MetricLogger:
 
     def log(self, images_seen: int, values: Mapping[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        check_may_write(self._run)
         with (self._run / METRICS).open("a") as file:
             file.write(json.dumps({"images_seen": images_seen, **finite}) + "\n")
         for name, value in finite.items():

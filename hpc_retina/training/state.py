@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ class Counters:
     best_images: int = 0
     """The images seen when the best model was kept."""
     best_score: float | None = None
+    computation: list[dict[str, Any]] = field(default_factory=list)
+    """The precision, workers and device that training used, and from how many images on."""
 
 
 class TrainState:

@@ -173,10 +173,10 @@ def test_a_dry_run_prints_the_batch_script_and_writes_nothing(data, tmp_path, ca
     assert not out.exists()
 
 
-def test_a_sweep_is_an_array_and_a_finaliser(trained, tmp_path, capsys):
+def test_generate_is_an_array_and_a_finaliser(trained, tmp_path, capsys):
     generate(trained("gan"), count=99_000, slurm="gpu-multinode", dry_run=True, out=tmp_path)
     array, finaliser = capsys.readouterr().out.split("finaliser")
-    assert "--array=0-15%8" in array
+    assert "--array=0-7%8" in array
     assert "--gres=gpu:a100:1" in array
     assert "--dependency=afterany:" in finaliser
     assert "--gres" not in finaliser

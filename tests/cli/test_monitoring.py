@@ -18,7 +18,7 @@ from hpc_retina.cluster.distributed_jobs import _requeue
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.progress import Progress
 from hpc_retina.cluster.slurm import scheduler
-from hpc_retina.cluster.slurm.submission import python_in_container
+from hpc_retina.cluster.slurm.container import python_in_container
 from hpc_retina.cluster.staging import COPIES, nearest, staged
 from hpc_retina.config.profiles import Profile
 from hpc_retina.ingest.config import ExportSettings
@@ -28,26 +28,26 @@ from hpc_retina.store.sets import ImageSet
 from hpc_retina.training.checkpoints import saved_images
 
 ENDED = "*** JOB 41 ON n CANCELLED AT 2027-01-01T10:00:00"
-STAY = "submitit INFO (2027-01-01 10:00:00,000) - Starting with JobEnvironment(job_id=41)\n"
+START = "submitit INFO (2027-01-01 10:00:00,000) - Starting with JobEnvironment(job_id=41)\n"
 
 
 @pytest.fixture
 def pretend(tmp_path, monkeypatch):
-    """A folder that job 41 claims, and a way to say what Slurm answers. None is a failure."""
-    claim = Attempt.take(tmp_path / "out", None, "train")
-    claim.record_jobs(["41"])
+    """A folder that job 41 is making, and a way to say what Slurm answers. None is a failure."""
+    attempt = Attempt.take(tmp_path / "out", None, "train")
+    attempt.record_jobs(["41"])
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
 
     def answer(squeue="", sacct=None, log=None):
         for name, text in (("squeue", squeue), ("sacct", sacct)):
-            line = text and f"echo '{claim.slurm_name}|41|{text}'"
+            line = text and f"echo '{attempt.slurm_name}|41|{text}'"
             script = (
                 f"#!/bin/sh\necho {name} >> {tmp_path}/asked\n{'exit 1' if text is None else line}"
             )
             write_files(tmp_path, {f"bin/{name}": script}).joinpath("bin", name).chmod(0o755)
         if log:
-            write_files(claim.logs, {"41_0_log.out": log})
-        return claim.out
+            write_files(attempt.logs, {"41_0_log.out": log})
+        return attempt.out
 
     return answer
 
@@ -70,7 +70,7 @@ def pretend(tmp_path, monkeypatch):
         ),
         ({"log": f"{ENDED} DUE TO TIME LIMIT ***"}, "failed", "time limit"),
         ({"log": f"{ENDED} DUE TO NODE FAILURE, SEE SLURMCTLD LOG"}, "failed", "node failed"),
-        ({"log": f"{ENDED} DUE TO PREEMPTION ***\n{STAY}task 0: Killed"}, "failed", "SIGKILL"),
+        ({"log": f"{ENDED} DUE TO PREEMPTION ***\n{START}task 0: Killed"}, "failed", "SIGKILL"),
         ({"log": "No module named submitit\nsrun: error: exit 1"}, "failed", "No module named"),
     ],
 )
@@ -81,12 +81,12 @@ def test_status_finds_the_cause_with_and_without_accounting(answers, state, deta
 
 
 def test_a_job_on_another_cluster_is_not_taken_for_dead(pretend, monkeypatch):
-    claim = Attempt.newest(pretend())
-    claim.cluster = "north"
-    claim.save()
+    attempt = Attempt.newest(pretend())
+    attempt.cluster = "north"
+    attempt.save()
     for here, state in (("south", "unknown"), ("north", "failed")):
         monkeypatch.setattr(scheduler, "site_config", {"ClusterName": here}.copy)
-        assert status(claim.out)[0].state == state
+        assert status(attempt.out)[0].state == state
 
 
 def test_status_adds_up_the_tasks_and_asks_slurm_once_for_a_tree(pretend, tmp_path, capsys):
@@ -162,26 +162,26 @@ def test_verify_sets_damage_aside_and_a_repeat_rebuilds_it(data, tmp_path):
 
 
 def test_a_restart_under_other_code_is_noticed(tmp_path, monkeypatch, capsys):
-    claim = Attempt.take(tmp_path, None, "train")
+    attempt = Attempt.take(tmp_path, None, "train")
     for _ in range(2):
-        versions.require_unchanged(claim)
+        versions.require_unchanged(attempt)
     changed = versions.installed() | {"torch": "99"}
     monkeypatch.setattr(versions, "installed", lambda: changed)
     with pytest.raises(UserError, match=r"torch was 2.* and is 99"):
-        JobContext(claim, 1).begin()
-    versions.mention_changes(claim)
+        JobContext(attempt, 1).begin()
+    versions.mention_changes(attempt)
     assert "other code" in capsys.readouterr().out
 
 
 def test_a_job_requeues_while_it_gets_on_and_gives_up_when_it_does_not(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "41")
-    order = JobContext(Attempt.take(tmp_path, None, "train"), 1)
-    order.private.mkdir()
+    context = JobContext(Attempt.take(tmp_path, None, "train"), 1)
+    context.private.mkdir()
     for stalled in [False, True, True] * 20:
-        _requeue(order, "stopped", stalled)
-    assert (order.private / "requeue-41").exists()
+        _requeue(context, "stopped", stalled)
+    assert (context.private / "requeue-41").exists()
     with pytest.raises(UserError, match="3 times in a row with no progress"):
-        _requeue(order, "stopped", stalled=True)
+        _requeue(context, "stopped", stalled=True)
 
 
 def test_a_nodes_copy_is_the_same_set_and_is_removed(data, tmp_path, monkeypatch):

@@ -4,19 +4,28 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from cluster_support import SLURM, empty_queue, gan, job_of, log_of, processes, slurm, standing
-from support import ROOT, cli, has_progress, json_of, start, wait_for
+from cluster_support import (
+    SLURM,
+    admin,
+    cli,
+    empty_queue,
+    gan,
+    job_of,
+    log_of,
+    processes,
+    slurm,
+    status_of,
+)
+from support import has_progress, json_of, start, wait_for
 
 from hpc_retina.store.runs import images_seen
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.training.checkpoints import saved, saved_images
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures(empty_queue.__name__)]
-slow = pytest.mark.drill
 
 IMAGES = 2400
 OFTEN = ["--checkpoint-minutes", 0.01]
@@ -59,26 +68,21 @@ def kill_ray_on_the_other_node(run):
     rays[0].kill()
 
 
-def crash(node):
-    script = ROOT / "slurm/throwaway_cluster.py"
-    subprocess.run([sys.executable, script, "--crash", node], check=True)
-
-
 def lose_a_node(run):
-    crash("node2")
+    admin("crash", "node2")
 
 
 def lose_the_first_node(run):
-    crash("node1")
+    admin("crash", "node1")
 
 
 def meet_the_time_limit(run):
     workers = named(run, "ray::RayTrainWorker")
     for worker in workers:  # Slurm looks at its clock only twice a minute
         worker.suspend()
-    slurm("scontrol", "update", f"JobId={job_of(run)}", "TimeLimit=3")
+    admin("scontrol", "update", f"JobId={job_of(run)}", "TimeLimit=3")
     wait_for(lambda: "Stopping" in log_of(run))
-    slurm("scontrol", "update", f"JobId={job_of(run)}", "TimeLimit=240")
+    admin("scontrol", "update", f"JobId={job_of(run)}", "TimeLimit=240")
     for worker in workers:
         worker.resume()
 
@@ -88,26 +92,23 @@ def be_preempted(run):
 
 
 def be_preempted_with_a_warning(run):
-    conf = Path(os.environ["SLURM_CONF"])
-    plain, stops = conf.read_text(), log_of(run).count("Stopping")
+    stops = log_of(run).count("Stopping")
+    admin("configure", "SlurmctldParameters=preempt_send_user_signal")
     try:
-        conf.write_text(plain + "SlurmctldParameters=preempt_send_user_signal\n")
-        slurm("scontrol", "reconfigure")
         be_preempted(run)
         wait_for(lambda: log_of(run).count("Stopping") > stops)
     finally:
-        conf.write_text(plain)
-        slurm("scontrol", "reconfigure")
+        admin("configure")
 
 
 def be_preempted_with_a_grace_time(run):
-    slurm("scontrol", "update", "PartitionName=batch", "GraceTime=120")
+    admin("scontrol", "update", "PartitionName=batch", "GraceTime=120")
     try:
         be_preempted(run)
         wait_for(lambda: "Stopping" in log_of(run))
         wait_for(lambda: "Restarts=0" not in slurm("scontrol", "show", "job", job_of(run)), 100)
     finally:
-        slurm("scontrol", "update", "PartitionName=batch", "GraceTime=0")
+        admin("scontrol", "update", "PartitionName=batch", "GraceTime=0")
 
 
 def be_preempted_with_no_time_to_save(run):
@@ -120,13 +121,14 @@ def be_preempted_with_no_time_to_save(run):
     "faults",
     [
         [kill_a_worker, kill_the_head, lose_a_node],
-        pytest.param([kill_ray_on_the_other_node, lose_the_first_node], marks=slow),
-        pytest.param([meet_the_time_limit], marks=slow),
-        pytest.param([be_preempted_with_a_grace_time, be_preempted_with_a_warning], marks=slow),
-        pytest.param([be_preempted_with_no_time_to_save], marks=slow),
+        [kill_ray_on_the_other_node, lose_the_first_node],
+        [meet_the_time_limit],
+        [be_preempted_with_a_grace_time, be_preempted_with_a_warning],
+        [be_preempted_with_no_time_to_save],
     ],
     ids=lambda faults: "-".join(fault.__name__ for fault in faults),
 )
+@pytest.mark.drill
 def test_training_goes_on_by_itself(faults, data, undisturbed, tmp_path):
     run = tmp_path / "run"
     command = [*gan(data, run, IMAGES), *SLURM, "--nodes", 2, *OFTEN]
@@ -139,10 +141,11 @@ def test_training_goes_on_by_itself(faults, data, undisturbed, tmp_path):
     cli(*command, "--wait")
     assert len(list(run.glob("job/claims/*.json"))) == 1  # that one job did it all
     assert model_of(run) == undisturbed(2)
-    assert standing(run)["restarts"] >= 1
+    assert status_of(run)["restarts"] >= 1
     assert not list(run.rglob("*.partial"))
 
 
+@pytest.mark.drill
 def test_cancel_saves_and_a_damaged_newest_checkpoint_is_passed_over(data, undisturbed, tmp_path):
     run = tmp_path / "run"
     cli(*gan(data, run, IMAGES), *SLURM, "--validations", 2)
@@ -150,7 +153,7 @@ def test_cancel_saves_and_a_damaged_newest_checkpoint_is_passed_over(data, undis
     seen = images_seen(run)
     cli("cancel", tmp_path)
     assert has_progress(run, seen)
-    assert standing(run)["state"] == "cancelled"
+    assert status_of(run)["state"] == "cancelled"
     wait_for(lambda: not slurm("squeue", "-h"))
     assert "Requeueing" not in log_of(run)
     with saved(run)[-1].open("r+b") as file:
@@ -161,18 +164,19 @@ def test_cancel_saves_and_a_damaged_newest_checkpoint_is_passed_over(data, undis
     assert model_of(run) == undisturbed(1)
 
 
+@pytest.mark.drill
 def test_a_killed_job_is_named_and_a_changed_input_is_refused(data, photographs, tmp_path):
     run, own = tmp_path / "run", shutil.copytree(data, tmp_path / "set")
     command = [*gan(own, run, 10**6), *SLURM, *OFTEN]
     cli(*command)
     wait_for(lambda: has_progress(run))
-    running = wait_for(lambda: (now := standing(run))["per_second"] and now)
+    running = wait_for(lambda: (now := status_of(run))["per_second"] and now)
     assert (running["state"], running["total"]) == ("running", 10**6)
     assert running["seconds_left"] > 0
     (task,) = (one for one in named(run, "python") if "submitit.core._submit" in one.cmdline())
     task.kill()
     wait_for(lambda: not slurm("squeue", "-h"))
-    killed = standing(run)
+    killed = status_of(run)
     assert (killed["state"], "SIGKILL" in killed["detail"]) == ("failed", True)
     assert "Killed" in cli("logs", run)
 
@@ -182,24 +186,24 @@ def test_a_killed_job_is_named_and_a_changed_input_is_refused(data, photographs,
     slurm("scancel", "--signal=USR2", job_of(run))
     own.rename(tmp_path / "old")
     (tmp_path / "other").rename(own)
-    wait_for(lambda: standing(run)["state"] == "failed")
-    assert "the input (data) is not the same" in standing(run)["detail"]
+    wait_for(lambda: status_of(run)["state"] == "failed")
+    assert "the input (data) is not the same" in status_of(run)["detail"]
     assert not (run / "run.json").exists()
 
 
-def drawing(trained, out, count=1500):
+def generating(trained, out, count=1500):
     return ["generate", trained("gan"), "--count", count, "--shard-size", 100, "--out", out]
 
 
 @pytest.fixture(scope="module")
-def drawn(trained, tmp_path_factory):
-    cli(*drawing(trained, out := tmp_path_factory.mktemp("drawn")))
+def generated(trained, tmp_path_factory):
+    cli(*generating(trained, out := tmp_path_factory.mktemp("generated")))
     return ImageSet(out).identity
 
 
-def test_an_array_outlasts_a_warning_a_kill_and_a_damaged_shard(trained, drawn, tmp_path):
+def test_an_array_outlasts_a_warning_a_kill_and_a_damaged_shard(trained, generated, tmp_path):
     out = tmp_path / "set"
-    command = [*drawing(trained, out), *SLURM, "--workers", 2]
+    command = [*generating(trained, out), *SLURM, "--workers", 2]
     cli(*command)
     wait_for(lambda: list(out.glob("shards/*.h5")) and list(out.glob("shards/.*.partial")))
     tasks = [one for one in processes(STARTED_BY=tmp_path) if one.name().startswith("python")]
@@ -212,7 +216,7 @@ def test_an_array_outlasts_a_warning_a_kill_and_a_damaged_shard(trained, drawn, 
     assert "requeueing" in log_of(out)
     assert not (out / "set.json").exists()
     assert "Keeping" in cli(*command, "--wait")
-    assert ImageSet(out).identity == drawn
+    assert ImageSet(out).identity == generated
     assert not list(out.rglob("*.partial"))
 
     with (out / "shards/00003.h5").open("r+b") as file:
@@ -222,25 +226,27 @@ def test_an_array_outlasts_a_warning_a_kill_and_a_damaged_shard(trained, drawn, 
     assert "00003.h5 cannot be read" in cli(*reading, "--wait", succeeds=False)
     assert "1 of 15 shards" in cli("verify", out, succeeds=False)
     assert "1 to go" in cli(*command, "--wait")
-    assert ImageSet(out).identity == drawn
+    assert ImageSet(out).identity == generated
 
 
-def test_two_commands_with_one_out_make_it_once(trained, drawn, tmp_path):
+@pytest.mark.drill
+def test_two_commands_with_one_out_make_it_once(trained, generated, tmp_path):
     out = tmp_path / "set"
-    command = [*drawing(trained, out), *SLURM, "--workers", 1, "--wait"]
+    command = [*generating(trained, out), *SLURM, "--workers", 1, "--wait"]
     with start(*command) as first, start(*command) as second:
         rivals = first, second
         printed = "".join(rival.communicate()[0] for rival in rivals)
     assert [rival.returncode for rival in rivals] == [0, 0], printed
     assert (printed.count("Submitted"), printed.count("Nothing was submitted")) == (1, 1)
-    assert ImageSet(out).identity == drawn
+    assert ImageSet(out).identity == generated
 
 
-@pytest.mark.parametrize("work", ["generate", pytest.param("train", marks=slow)])
-def test_a_full_disk_is_named(work, data, trained, drawn, undisturbed):
+@pytest.mark.parametrize("work", ["generate", "train"])
+@pytest.mark.drill
+def test_a_full_disk_is_named(work, data, trained, generated, undisturbed):
     disk = Path(os.environ["SMALL_DISK"])
     out, filler = disk / work, disk / "filler"
-    command = drawing(trained, out) if work == "generate" else [*gan(data, out, IMAGES), *OFTEN]
+    command = generating(trained, out) if work == "generate" else [*gan(data, out, IMAGES), *OFTEN]
     command = [*command, *SLURM, "--workers", 1]
     cli(*command)
     wait_for(lambda: list(out.glob("shards/*.h5")) or has_progress(out))
@@ -251,29 +257,32 @@ def test_a_full_disk_is_named(work, data, trained, drawn, undisturbed):
             return not slurm("squeue", "-h")
 
         wait_for(ended)
-    failed = standing(out)
+    failed = status_of(out)
     assert failed["state"] == "failed"
     assert "No space left" in failed["detail"] or "is full" in failed["detail"]
     assert not list(out.glob("*.json"))
     filler.unlink()
     cli(*command, "--wait")
     assert (
-        ImageSet(out).identity == drawn if work == "generate" else model_of(out) == undisturbed(1)
+        ImageSet(out).identity == generated
+        if work == "generate"
+        else model_of(out) == undisturbed(1)
     )
     shutil.rmtree(out)
 
 
-def test_ctrl_c_stops_the_waiting_or_the_local_work(trained, drawn, tmp_path):
+@pytest.mark.drill
+def test_ctrl_c_stops_the_waiting_or_the_local_work(trained, generated, tmp_path):
     out = tmp_path / "set"
-    with start(*drawing(trained, out), "--workers", 2) as local:
+    with start(*generating(trained, out), "--workers", 2) as local:
         wait_for(lambda: list(out.glob("shards/*.h5")))
         local.send_signal(signal.SIGINT)
         assert "Interrupted" in local.communicate()[0]
     assert not processes(STARTED_BY=tmp_path)
     assert not (out / "set.json").exists()
-    with start(*drawing(trained, out), *SLURM, "--workers", 1, "--wait") as waiting:
+    with start(*generating(trained, out), *SLURM, "--workers", 1, "--wait") as waiting:
         wait_for(lambda: "Waiting" in waiting.stdout.readline())
         waiting.send_signal(signal.SIGINT)
         assert waiting.wait() == 130
     assert "made" in cli("logs", out, "--follow")
-    assert ImageSet(out).identity == drawn
+    assert ImageSet(out).identity == generated

@@ -9,16 +9,24 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from cluster_support import SLURM, empty_queue, job_of, log_of, slurm, standing
-from support import ROOT, cli, has_progress, json_of, wait_for, write_files
+from cluster_support import (
+    AWKWARD,
+    SLURM,
+    cli,
+    empty_queue,
+    job_of,
+    log_of,
+    partition_down,
+    slurm,
+    status_of,
+)
+from support import ROOT, has_progress, json_of, wait_for, write_files
 
 from hpc_retina.cli.demo import write_phantoms, write_scan_phantoms
 from hpc_retina.store.trials import count_ended
 from hpc_retina.store.volumes import VolumeSet
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures(empty_queue.__name__)]
-
-AWKWARD = """it's "100%j" $HOME"""
 
 
 def submit(name, *words, **sizes):
@@ -51,17 +59,15 @@ def test_the_synthesis_pipeline_finishes(backbone, tmp_path):
     assert trained == trained | best | {"images": 64, "depth": 0}
 
 
+@pytest.mark.drill
 def test_the_enhancement_pipeline_fails_with_a_cause_and_then_does_the_rest(photographs, tmp_path):
     out = tmp_path / "out"
     sizes = {"SIZE": 32, "PRESET": "smoke", "TRIALS": 2, "TRIAL_IMAGES": 16, "IMAGES": 32}
     words = ["enhancement", photographs, photographs / "labels.csv", out]
-    slurm("scontrol", "update", "PartitionName=batch", "State=DOWN")
-    try:
+    with partition_down():
         submit(*words, **sizes)
-        assert standing(out / "run")["detail"].startswith(f"Waiting for {out / 'real'}")
+        assert status_of(out / "run")["detail"].startswith(f"Waiting for {out / 'real'}")
         (out / "search/trials").write_text("a file where the search wants a folder")
-    finally:
-        slurm("scontrol", "update", "PartitionName=batch", "State=UP")
     stages = ended(out)
     assert {stages[name]["state"] for name in ("real", "degraded")} == {"finished"}
     for name in ("search", "run", "restored", "results"):
@@ -72,6 +78,7 @@ def test_the_enhancement_pipeline_fails_with_a_cause_and_then_does_the_rest(phot
     assert_finished(out, "real", "search", "run", "degraded", "restored", "results")
 
 
+@pytest.mark.drill
 def test_the_oct_pipeline_finishes_with_segment_as_an_array(tmp_path):
     labelled, cohort = (
         write_scan_phantoms(tmp_path / name, patients)
@@ -94,18 +101,16 @@ def test_the_oct_pipeline_finishes_with_segment_as_an_array(tmp_path):
 def test_a_stage_that_waits_for_a_failed_job_is_replaced_when_that_is_repeated(trained, tmp_path):
     made = ["generate", trained("gan"), "--count", 10, "--out", tmp_path / "a", *SLURM]
     following = ["degrade", "--data", tmp_path / "a", "--out", tmp_path / "b", *SLURM]
-    slurm("scontrol", "update", "PartitionName=batch", "State=DOWN")
-    try:
+    with partition_down():
         cli(*made)
         cli(*following, "--workers", 100)  # more than the site's MaxArraySize
         cli("cancel", tmp_path / "a")
         cli(*made)
         assert "Replacing" in cli(*following, "--workers", 1)
-    finally:
-        slurm("scontrol", "update", "PartitionName=batch", "State=UP")
     assert_finished(tmp_path, "a", "b")
 
 
+@pytest.mark.drill
 def test_a_search_uses_both_nodes_and_loses_no_trial_to_a_requeue(data, tmp_path):
     out = tmp_path / "search"
     command = ["tune", "smoke", "--data", data, "--images", 400, "--out", out, *SLURM, "--nodes", 2]
@@ -117,21 +122,22 @@ def test_a_search_uses_both_nodes_and_loses_no_trial_to_a_requeue(data, tmp_path
     wait_for(lambda: count_ended(out) and any((one / "metrics.jsonl").exists() for one in begun()))
     slurm("scancel", "--signal=USR2", job_of(out))
     wait_for(lambda: "Requeueing" in log_of(out))
-    standing_results = {file: file.read_text() for file in out.glob("trials/*/result.json")}
-    assert len(standing_results) < 6
+    earlier_results = {file: file.read_text() for file in out.glob("trials/*/result.json")}
+    assert len(earlier_results) < 6
     assert any(map(has_progress, begun()))
     cli(*command, "--wait")
     trials = pd.read_csv(out / "trials.csv")
     assert list(trials["trial"]) == list(range(6))
     assert set(trials["state"]) <= {"complete", "stopped"}
     assert set(" ".join(trials["hosts"]).split()) == {"node1", "node2"}
-    assert all(file.read_text() == text for file, text in standing_results.items())
+    assert all(file.read_text() == text for file, text in earlier_results.items())
     assert "Resuming at" in log_of(out)
     cli("train", "enhancer", "--data", data, "--config", out / "best.toml", "--out", tmp_path / "r")
     again = json_of(tmp_path / "r/run.json")["validation"]["restoration_db"]
     assert again == pytest.approx(trials["objective"].max(), abs=1e-12)
 
 
+@pytest.mark.drill
 def test_two_worker_trials_give_back_their_workers_however_they_end(data, tmp_path):
     space = """
         method = "vae"
@@ -141,12 +147,12 @@ def test_two_worker_trials_give_back_their_workers_however_they_end(data, tmp_pa
         early_stopping = true
         reduction = 3
         trial_workers = 2
-        settings = { images = 96, validations = 4, rate = 0.01 }
-        space = { rate = [1e9, 1e-9, 0.02, 0.03] }
+        settings = { images = 96, validations = 4, lr = 0.01 }
+        space = { lr = [1e9, 1e-9, 0.02, 0.03] }
     """
     out, file = tmp_path / "search", write_files(tmp_path, {"space.toml": space}) / "space.toml"
     cli("tune", file, "--data", data, "--out", out, *SLURM, "--nodes", 2, "--wait")
-    trials = pd.read_csv(out / "trials.csv").set_index("rate")
+    trials = pd.read_csv(out / "trials.csv").set_index("lr")
     assert list(trials["state"][[0.01, 1e9, 0.02]]) == ["complete", "failed", "stopped"]
     assert "diverged" in trials["cause"][1e9]
     assert trials["images_seen"][0.03] > 0
@@ -175,7 +181,8 @@ def test_a_profile_with_a_container_and_scratch_passes_doctor_and_requeues(data,
     site, run = ["--slurm", tmp_path / "site.toml"], tmp_path / AWKWARD / "run"
     run.parent.mkdir()
     found = cli("doctor", *site, "--folder", run.parent)
-    assert "node2: It reaches node1" in found
+    assert "node2: An all-reduce with node1 over gloo works" in found
+    assert found.count("Slurm would accept") == 3
     assert "node1: Scratch" in found
     assert not list(run.parent.iterdir())
 

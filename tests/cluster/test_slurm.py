@@ -2,28 +2,58 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
-from cluster_support import SLURM, empty_queue, gan, job_of, log_of, slurm, standing
-from support import cli, has_progress, images_of, json_of, table_of, wait_for, write_files
+import support
+from cluster_support import (
+    AWKWARD,
+    SLURM,
+    admin,
+    cli,
+    empty_queue,
+    gan,
+    job_of,
+    log_of,
+    partition_down,
+    slurm,
+    status_of,
+)
+from support import ROOT, has_progress, images_of, json_of, table_of, wait_for, write_files
 
+from hpc_retina.cluster.attempts import Attempt
+from hpc_retina.cluster.slurm import scheduler
 from hpc_retina.store.runs import images_seen
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures(empty_queue.__name__)]
 
+EXAMPLE = ROOT / "docs/examples/flow_matching.py"
 OWN_ADDRESSES = r"(::ffff:)?(127\.0\.0\.1|10\.213\.0\.[123])|::1"
 
 
-def test_two_nodes_survive_a_time_limit_warning_and_a_preemption(data, tmp_path):
+def test_two_nodes_survive_a_time_limit_warning_a_preemption_and_edits(data, tmp_path):
+    """The method is a plug-in outside the checkout. Its file and the package's are then broken."""
     run, synthetic = tmp_path / "run", tmp_path / "synthetic"
-    command = [*gan(data, run, 6000), *SLURM, "--nodes", 2]
-    cli(*command)
+    package = shutil.copytree(ROOT / "hpc_retina", tmp_path / "checkout/hpc_retina")
+    shutil.copytree(ROOT / "slurm", package.with_name("slurm"))
+    edited = Path(shutil.copy(EXAMPLE, tmp_path / "mine.py"))
+    flow = ["train", "flow", "--data", data, "--preset", "smoke", "--images", 6000]
+    placed = [*flow, "--out", run, *SLURM, "--nodes", 2]
+    env = os.environ | {"PYTHONPATH": str(package.parent)}
+    support.cli(*placed, "--plugin", edited, cwd=package.parent, env=env)
+    for file in (edited, package / "training/loop.py"):
+        file.write_text("raise RuntimeError('This file was edited.')")
+    plugin = ["--plugin", EXAMPLE]
+    command = [*placed, *plugin]
     assert "Nothing was submitted" in cli(*command)
-    drawing = ["generate", run, "--count", 200, "--shard-size", 10, "--out", synthetic, *SLURM]
-    assert "will wait for" in cli(*drawing)
+    generating = ["generate", run, *plugin, "--count", 200]
+    array = [*generating, "--shard-size", 10, "--out", synthetic, *SLURM]
+    assert "will wait for" in cli(*array)
 
     wait_for(lambda: images_seen(run))
     slurm("scancel", "--signal=USR2", job_of(run))  # as Slurm does before the time limit
@@ -35,14 +65,14 @@ def test_two_nodes_survive_a_time_limit_warning_and_a_preemption(data, tmp_path)
     assert set(re.findall(r"Worker \d of 2 is on (\w+)", log)) == {"node1", "node2"}
     stops = [int(n.replace(",", "")) for n in re.findall(r"Resuming at ([\d,]+)", log)]
     assert 0 < stops[0] < stops[1] < 6000
-    cli(*gan(data, tmp_path / "local", 6000), "--workers", 2)
+    cli(*flow, *plugin, "--out", tmp_path / "local", "--workers", 2)
     local = json_of(tmp_path / "local/run.json")
     assert json_of(run / "run.json")["model_sha256"] == local["model_sha256"]
 
-    cli(*drawing, "--wait")
+    cli(*array, "--wait")
     assert len(list(synthetic.glob("job/logs/*_*_0_log.out"))) == 4  # the array's tasks
-    cli("generate", run, "--count", 200, "--out", tmp_path / "drawn")
-    assert np.abs(images_of(synthetic) - images_of(tmp_path / "drawn")).max() <= 1
+    cli(*generating, "--out", tmp_path / "here")
+    assert np.abs(images_of(synthetic) - images_of(tmp_path / "here")).max() <= 1
 
 
 def test_two_jobs_share_nodes_and_reach_nothing_else(data, tmp_path):
@@ -80,6 +110,7 @@ def test_ray_wants_the_jobs_token_and_a_cancelled_job_saves_and_stays_cancelled(
     wait_for(lambda: images_seen(run))
     (head,) = run.glob("job/private/*/head")
     assert (run / "job/private").stat().st_mode & 0o777 == 0o700
+    assert list(head.parent.glob("store-*/*"))  # torch's store is in there too, and has no port
 
     def ask(**env):
         code = (
@@ -99,13 +130,18 @@ def test_ray_wants_the_jobs_token_and_a_cancelled_job_saves_and_stays_cancelled(
     seen = images_seen(run)
     slurm("scancel", job_of(run))
     wait_for(lambda: not slurm("squeue", "-h"))
-    assert standing(run)["state"] == "cancelled"
+    assert status_of(run)["state"] == "cancelled"
     assert has_progress(run, seen)
     assert "Requeueing" not in log_of(run)
 
 
-def test_a_chain_of_arrays_runs_in_a_folder_with_an_awkward_name(photographs, trained, tmp_path):
-    folder = tmp_path / """it's "100%j" $HOME"""
+def test_a_chain_of_arrays_runs_in_a_folder_with_an_awkward_name(
+    photographs, trained, tmp_path, monkeypatch
+):
+    """It is submitted from a shell whose variables would misdirect or kill every task."""
+    monkeypatch.setenv("SBATCH_PARTITION", "nowhere")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1000")
+    folder = tmp_path / f"{AWKWARD} 10:30"
     clean, poor, better = folder / "clean", folder / "poor", folder / "better"
     labels = ["--labels", photographs / "labels.csv"]
     commands = [
@@ -115,7 +151,7 @@ def test_a_chain_of_arrays_runs_in_a_folder_with_an_awkward_name(photographs, tr
         ["assess", better, "--input", poor, "--reference", clean, "--out", folder / "report"],
     ]
     for command in commands:
-        cli(*command, *SLURM, "--workers", 2)
+        cli(*command, *SLURM, "--workers", 2, "--partition", "batch")
     assert "PSNR goes from" in cli(*commands[-1], *SLURM, "--wait")
     tested = (table_of(clean)["split"] == "test").sum()
     assert json_of(folder / "report/metrics.json")["measures"]["psnr"]["images"] == tested
@@ -124,13 +160,36 @@ def test_a_chain_of_arrays_runs_in_a_folder_with_an_awkward_name(photographs, tr
 def test_a_failed_job_gives_its_cause_and_so_does_the_one_that_waits_for_it(data, tmp_path):
     run = tmp_path / "run"
     cli("train", "vae", "--data", data, "--preset", "smoke", "--lr", 1e9, "--out", run, *SLURM)
-    drawing = ["generate", run, "--count", 10, "--out", tmp_path / "set", *SLURM, "--workers", 1]
-    assert "training diverged" in cli(*drawing, "--wait", succeeds=False)
+    generating = ["generate", run, "--count", 10, "--out", tmp_path / "set", *SLURM, "--workers", 1]
+    assert "training diverged" in cli(*generating, "--wait", succeeds=False)
     assert "JobState=FAILED" in slurm("scontrol", "show", "job", job_of(run))
 
 
-def test_a_job_that_slurm_refuses_binds_nobody(trained, tmp_path):
+def test_a_job_that_slurm_refuses_leaves_its_folder_free(trained, tmp_path):
     command = ["generate", trained("gan"), "--out", tmp_path / "set"]
     refusal = cli(*command, "--count", 9, *SLURM, "--partition", "nowhere", succeeds=False)
     assert "Slurm refused" in refusal
     cli(*command, "--count", 10)
+
+
+@pytest.mark.accounting
+def test_arrays_fit_into_max_submit_jobs_on_a_named_cluster(data, tmp_path):
+    text = 'array_tasks = 8\n[sbatch]\nclusters = "throwaway"'
+    site = ["--slurm", write_files(tmp_path, {"site.toml": text}) / "site.toml"]
+    limit = ["sacctmgr", "-i", "modify", "user", os.environ["USER"], "set"]
+    admin(*limit, "MaxSubmitJobs=8")
+    try:
+        with partition_down():
+            for source, out in pairwise([data, *(tmp_path / name for name in "abc")]):
+                assert "Submitted" in cli("degrade", "--data", source, "--out", out, *site)
+            assert "Nothing was submitted" in cli("degrade", "--data", source, "--out", out, *site)
+            assert len(slurm("squeue", "-rh").splitlines()) == 7
+            cli("cancel", tmp_path)
+    finally:
+        admin(*limit, "MaxSubmitJobs=-1")
+    attempt = Attempt.newest(out)
+
+    def accounted():
+        return {(job.name, job.state) for job in scheduler.accounted(attempt.job_ids)}
+
+    wait_for(lambda: accounted() == {(attempt.slurm_name, "CANCELLED")}, 60)

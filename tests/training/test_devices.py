@@ -2,12 +2,12 @@
 
 import os
 from contextlib import closing
+from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from support import cli, images_of, json_of, training_data
 
 import hpc_retina
@@ -18,7 +18,7 @@ from hpc_retina.tasks.enhancement.networks import Critic
 from hpc_retina.training.compilation import choose_precision
 from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.training.devices import pick_device
-from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.distributed import DistributedContext, process_group
 from hpc_retina.training.loader import batches
 from hpc_retina.training.loop import TrainingLoop
 from hpc_retina.training.method import Sampler
@@ -175,13 +175,14 @@ def test_a_step_reads_no_value_and_leaves_no_tensor_on_the_host(name, flags, bui
     meta = torch.device("meta")
     method = built(name, flags, CPU)
     arrays = method.batch(Sampler(0, range(5)))
-    assert arrays.get("images", arrays.get("sources")).dtype == ("f4" if name == "layers" else "u1")
+    pixels = arrays.get("images", arrays.get("sources", arrays.get("masks")))
+    assert pixels.dtype == ("f4" if name == "layers" else "u1")
     method.optimizers = {
         key: SimpleNamespace(param_groups=one.param_groups, step=lambda: None)
         for key, one in method.to(meta).make_optimizers().items()
     }
     monkeypatch.setattr(
-        Step, "_draw", lambda self, draw, shape: draw(5, *shape, device=meta)[self.share]
+        Step, "_noise", lambda self, draw, shape: draw(5, *shape, device=meta)[self.share]
     )
     batch = {key: torch.from_numpy(array).to(meta) for key, array in arrays.items()}
     losses = method.step(batch, Step(0, 0, 5, slice(0, 5), None, None, lambda tensors: None))
@@ -207,19 +208,14 @@ def test_the_host_never_waits_for_the_gpu_in_a_step(name, flags, built, tmp_path
 
 
 @gpu
-def test_nccl_carries_gradients_and_gloo_the_leaders_word(tmp_path, monkeypatch):
+def test_nccl_carries_gradients_and_gloo_the_broadcasts(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group("cpu:gloo,cuda:nccl", f"file://{tmp_path}/one", rank=0, world_size=1)
-    try:
-        distributed, gradient = (
-            DistributedContext(DEVICE, 0, 2),
-            torch.ones(2, 3, 4, 4, device=DEVICE),
-        )
+    with process_group(DistributedContext(DEVICE), tmp_path, True, timedelta(minutes=1)):
+        distributed = DistributedContext(DEVICE, 0, 2)
+        gradient = torch.ones(2, 3, 4, 4, device=DEVICE)
         distributed.all_reduce_mean([gradient], 4)
         assert (gradient == 0.5).all() and distributed.broadcast(2) == 2
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", BUILT_IN_METHODS)
@@ -231,7 +227,7 @@ def test_a_run_continues_in_another_precision_and_in_micro_batches(name, data_fo
     assert {p.dtype for p in hpc_retina.load_model(tmp_path).parameters()} == {torch.float32}
 
 
-def test_sweeps_on_many_threads_give_the_images_of_one_cpu_core(data, trained, tmp_path):
+def test_arrays_on_many_threads_give_the_images_of_one_cpu_core(data, trained, tmp_path):
     lines = [
         ["generate", trained("gan"), "--count", 600],
         ["enhance", trained("enhancer"), "--data", data],

@@ -1,4 +1,5 @@
 import ipaddress
+import json
 import os
 import subprocess
 import sys
@@ -10,16 +11,18 @@ import torch
 from support import cli, has_progress, start, wait_for
 
 from hpc_retina.registry import BUILT_IN_METHODS
+from hpc_retina.training.distributed import DistributedContext
 
 
 @pytest.fixture(scope="module")
-def stepped(data, scans, tmp_path_factory):
-    out = tmp_path_factory.mktemp("team")
-    command = [sys.executable, one_worker.__file__, data, scans, out]
+def stepped(data_for, tmp_path_factory):
+    out = tmp_path_factory.mktemp("workers")
+    sets = {method: str(data_for(method)) for method in BUILT_IN_METHODS}
+    command = [sys.executable, one_worker.__file__, json.dumps(sets), out]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    distributed = [subprocess.Popen([*command, str(rank), "2"], env=env) for rank in range(2)]
-    one_worker.work(data, scans, out, 0, 1)
-    assert [worker.wait(300) for worker in distributed] == [0, 0]
+    workers = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(2)]
+    one_worker.work(sets, out, DistributedContext(torch.device("cpu")))
+    assert [worker.wait(300) for worker in workers] == [0, 0]
     return lambda method, rank, size: torch.load(out / f"{method}-{rank}-of-{size}.pt")
 
 
@@ -28,8 +31,9 @@ def test_two_workers_hold_identical_parameters_and_statistics(method, stepped):
     torch.testing.assert_close(stepped(method, 0, 2)[1], stepped(method, 1, 2)[1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("method", ["vae", "enhancer"])
+@pytest.mark.parametrize("method", ["vae", "enhancer", "gan", "grader", "layers"])
 def test_two_workers_on_uneven_shares_get_the_gradients_of_one(method, stepped):
+    """Those with BatchNorm too, since with so few images each it is synchronised."""
     alone, together = stepped(method, 0, 1)[0], stepped(method, 1, 2)[0]
     assert sum(bool(gradient.any()) for gradient in alone.values()) >= 8
     for name, gradient in alone.items():
@@ -37,7 +41,7 @@ def test_two_workers_on_uneven_shares_get_the_gradients_of_one(method, stepped):
 
 
 def test_ray_stays_on_loopback_dies_with_its_command_and_resumes_exactly(data, tmp_path):
-    words = ["train", "gan", "--data", data, "--preset", "smoke", "--images", 2400, "--workers", 2]
+    words = ["train", "gan", "--data", data, "--preset", "smoke", "--images", 800, "--workers", 2]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     with start(*words, "--out", killed, "--checkpoint-minutes", 0.002) as process:
         wait_for(lambda: has_progress(killed) or process.poll())

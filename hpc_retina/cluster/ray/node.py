@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,14 +21,18 @@ import psutil
 
 from hpc_retina.cluster.processes import Resources, child, thread_limits
 from hpc_retina.cluster.staging import COPIES
+from hpc_retina.config.profiles import GPUS_VARIABLE
+from hpc_retina.console import say
 from hpc_retina.errors import UserError
-from hpc_retina.store.atomic import write_text
+from hpc_retina.store.atomic import has_appeared, write_text
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 600
+START_TRIES = 3
 SLOT = "worker_slot"
 """A Ray resource that places the same number of workers on each node, to within one."""
 
+_LOG_TAIL_BYTES = 16_384
 _OBJECT_STORE_BYTES = 100 * 2**20  # data comes from shards and gradients go through torch
 
 _ENVIRONMENT = {
@@ -38,7 +42,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
-    # Ray would judge memory by the whole node, and kill workers for a neighbour's appetite.
+    # Ray would judge memory by the whole node, and kill workers for another job's use.
     "RAY_memory_monitor_refresh_ms": "0",
     # And it would start an idle Python for each core, and run the workers at low priority.
     "RAY_enable_worker_prestart": "0",
@@ -51,13 +55,18 @@ _ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",  # needs the dashboard
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(START_TIMEOUT_S),
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # every worker would poll the shared folder each second
+    GPUS_VARIABLE: "",  # Ray shows a trial only its own GPUs
 }
 
 
 @dataclass(frozen=True)
 class Node:
-    meeting: Path
-    """A shared, owner-only folder for this start of this job: the token and the head's address."""
+    """One node's part in a job's Ray cluster, and the files through which the nodes talk."""
+
+    rendezvous: Path
+    """A shared folder for this start of this job, which only its owner can enter."""
+    logs: Path
     resources: Resources
     workers: int
     """Over all nodes."""
@@ -67,26 +76,36 @@ class Node:
     copies: Path | None = None
     """Where this node has its own copies of the input sets."""
     home: str = field(default_factory=lambda: str(Path.home()))
-    """The user's, since Ray is given another."""
+    """The user's home folder. Ray's own processes are given another."""
 
     @property
     def head_file(self) -> Path:
         """Appears once the head can be joined."""
-        return self.meeting / "head"
+        return self.rendezvous / "head"
+
+    @property
+    def joined_file(self) -> Path:
+        """Appears once every node has joined."""
+        return self.rendezvous / "joined"
+
+    @property
+    def over_file(self) -> Path:
+        """Tells the nodes that still wait for the head that there will be none."""
+        return self.rendezvous / "over"
 
     @property
     def stop_file(self) -> Path:
         """Tells the workers to save a checkpoint and return."""
-        return self.meeting / "stop"
+        return self.rendezvous / "stop"
 
     @property
     def outcome_file(self) -> Path:
-        """The driver's last word: complete, stopped, or lost if a node has left the cluster."""
-        return self.meeting / "outcome"
+        """Holds the job's `Outcome`, once it has one."""
+        return self.rendezvous / "outcome"
 
     @property
-    def most_workers(self) -> int:
-        """On any one node."""
+    def max_workers(self) -> int:
+        """The most workers on any one node."""
         return math.ceil(self.workers / self.count)
 
     @property
@@ -96,11 +115,11 @@ class Node:
     @property
     def workers_per_gpu(self) -> int:
         gpus = len(self.resources.gpus)
-        return math.ceil(self.most_workers / gpus) if gpus else 0
+        return math.ceil(self.max_workers / gpus) if gpus else 0
 
     def worker_needs(self) -> dict[str, float]:
         """One worker's share of a node, as Ray counts it."""
-        cpus, sharing = self.resources.cpus / self.most_workers, self.workers_per_gpu
+        cpus, sharing = self.resources.cpus / self.max_workers, self.workers_per_gpu
         return {
             SLOT: 1,
             "CPU": math.floor(cpus) or math.floor(cpus * 100) / 100,
@@ -119,7 +138,7 @@ def own_address(node_names: Sequence[str], rank: int) -> str:
             probe.connect((peer, 9))
         except OSError as error:
             raise UserError(
-                f"{node_names[rank]} cannot find its fellow node {peer}: {error}.\n"
+                f"{node_names[rank]} cannot find the node {peer}: {error}.\n"
                 "Training on several nodes needs their Slurm names to resolve. Use --nodes 1."
             ) from None
         address: str = probe.getsockname()[0]
@@ -131,7 +150,7 @@ def running(
     node: Node, driver: Callable[[], None] | None = None, output: IO[bytes] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run the head, which calls `driver` once every node has joined, or else join the head."""
-    token = node.meeting / "token"
+    token = node.rendezvous / "token"
     if driver:
         write_text(token, secrets.token_hex(32))
         token.chmod(0o600)
@@ -144,10 +163,10 @@ def running(
     # Ray probes the clouds' metadata addresses unless it finds this file in its home.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     env = {
-        "GLOO_SOCKET_IFNAME": _interface(node.address),
+        "GLOO_SOCKET_IFNAME": network_interface(node.address),
         **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
         **_ENVIRONMENT,
-        **thread_limits(node.resources.cpus // node.most_workers),
+        **thread_limits(node.resources.cpus // node.max_workers),
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ADDRESS": head,
@@ -155,18 +174,39 @@ def running(
         COPIES: str(node.copies or ""),
     }
     if node.count == 1:
-        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _interface(LOOPBACK))
-    role = partial(_lead, node, scratch, driver) if driver else partial(_join, node, head, scratch)
+        env |= dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), network_interface(LOOPBACK)
+        )
+    role = (
+        partial(_start_head, node, scratch, driver)
+        if driver
+        else partial(_join_head, node, head, scratch)
+    )
     with child(role, env, output, [scratch, *filter(None, [node.copies])]) as process:
         yield process
+        reported = node.outcome_file.read_text() if has_appeared(node.outcome_file) else None
+        if reported == "lost" or (process.poll() is not None and not reported):
+            _keep_logs(scratch, node)
 
 
-def _interface(address: str) -> str:
+def _keep_logs(scratch: Path, node: Node) -> None:
+    """Save the end of each of Ray's own logs, which are in a folder that is about to be removed."""
+    kept = node.logs / f"ray-node{node.rank}.log"
+    with suppress(OSError), kept.open("ab") as file:
+        for log in sorted(scratch.glob("session_2*/logs/*.*")):
+            if log.name.startswith(
+                ("raylet", "gcs_server", "dashboard_agent", "runtime_env_agent")
+            ):
+                file.write(f"==> {log} <==\n".encode() + log.read_bytes()[-_LOG_TAIL_BYTES:])
+        say(f"Ray failed on {socket.gethostname()}. Its logs are in {kept}.")
+
+
+def network_interface(address: str) -> str:
     cards = psutil.net_if_addrs()
     return next(name for name in cards if any(link.address == address for link in cards[name]))
 
 
-def _lead(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
+def _start_head(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
     import ray
 
     head = os.environ["RAY_ADDRESS"]
@@ -184,14 +224,16 @@ def _lead(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
     )
     write_text(node.head_file, head)
     deadline = time.monotonic() + START_TIMEOUT_S
-    while len(ray.nodes()) < node.count:
+    while len(members := _live_nodes()) < node.count:
         if time.monotonic() > deadline:
+            write_text(node.outcome_file, "not started")
             sys.exit(f"Not every node joined Ray within {START_TIMEOUT_S} s.")
         time.sleep(0.2)
+    node.joined_file.touch()
 
     def notice_lost_nodes() -> None:
         """Ray Train would wait for a lost node to come back, which it never does."""
-        while all(member["Alive"] for member in ray.nodes()):
+        while members <= _live_nodes():
             time.sleep(2)
         write_text(node.outcome_file, "lost")
 
@@ -199,7 +241,13 @@ def _lead(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
     driver()
 
 
-def _join(node: Node, head: str, scratch: Path) -> None:
+def _live_nodes() -> set[str]:
+    import ray
+
+    return {member["NodeID"] for member in ray.nodes() if member["Alive"]}
+
+
+def _join_head(node: Node, head: str, scratch: Path) -> None:
     from ray._private import ray_constants, services
     from ray.scripts.scripts import start
 

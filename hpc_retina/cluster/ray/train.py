@@ -1,6 +1,7 @@
-"""Ray Train supplies a gang's processes, devices and restarts. The loop keeps the checkpoints."""
+"""Ray Train supplies the workers' processes, devices and restarts, but not their checkpoints."""
 
 import os
+import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,14 +22,14 @@ from hpc_retina.cluster.jobs import DistributedJob, Job
 from hpc_retina.cluster.processes import watch
 from hpc_retina.cluster.ray.node import Node
 from hpc_retina.console import say
-from hpc_retina.errors import UserError
+from hpc_retina.errors import UserError, describe
 from hpc_retina.store.atomic import write_text
 
 if TYPE_CHECKING:
     from hpc_retina.training.distributed import DistributedContext
 
-_RESTARTS = 3
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the others wait while the leader validates
+MAX_RESTARTS = 3
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the others wait while rank 0 validates
 
 
 class _SharedGpus(Backend):
@@ -45,13 +46,14 @@ class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         # The cleaner needs Ray's dashboard, and without it only writes a warning every second.
         # Ray Data is not used, and would keep two more processes polling beside the workers.
+        callbacks = super()._create_default_callbacks()
         unwanted = PlacementGroupCleanerCallback, DatasetsCallback
-        return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
+        return [callback for callback in callbacks if not isinstance(callback, unwanted)]
 
 
 @contextmanager
 def working(context: JobContext, node: Node) -> Iterator[Job]:
-    """The work, in one of Ray's worker processes."""
+    """Load the job in one of Ray's worker processes."""
     os.environ["HOME"] = node.home
     try:
         yield context.load()
@@ -61,9 +63,9 @@ def working(context: JobContext, node: Node) -> Iterator[Job]:
 
 
 def drive(context: JobContext, node: Node) -> None:
-    """Run the gang until it is complete or the stop file appears, and write which it was."""
+    """Train until the job is complete or the stop file appears, and write which it was."""
 
-    def job(distributed: "DistributedContext") -> None:
+    def work(distributed: "DistributedContext") -> None:
         with working(context, node) as job:
             assert isinstance(job, DistributedJob)
             complete = job.run(distributed, watch(node.stop_file))
@@ -71,26 +73,32 @@ def drive(context: JobContext, node: Node) -> None:
             write_text(node.outcome_file, "complete" if complete else "stopped")
 
     try:
-        train_workers(node, "ray", node.workers, job, _RESTARTS)
+        train_workers(node, "ray", node.workers, work, MAX_RESTARTS)
     except ray.train.TrainingFailedError as error:
-        cause = str(error).strip().splitlines()[-1]
-        if "died" in str(error):
-            cause = "a worker was killed each time, most likely for want of memory. Raise --memory."
-        context.report(
-            UserError(
-                f"Workers failed {_RESTARTS + 1} times: {cause}\nThe log is in {context.logs}."
-            )
-        )
+        failed = f"Workers failed {MAX_RESTARTS + 1} times: {cause_of(error)}"
+        context.report(UserError(f"{failed}\nThe log is in {context.logs}."))
         raise
 
 
+def cause_of(error: ray.train.TrainingFailedError) -> str:
+    """The first line of a worker's error. CUDA's errors go on with lines of general advice."""
+    if "died" in str(error):
+        return "a worker was killed each time, most likely for want of memory. Raise --memory."
+    failures = getattr(error, "worker_failures", {}).values()
+    causes = [describe(getattr(failure, "_base_exc", failure)) for failure in failures]
+    # When one worker fails, the others lose their connection to it.
+    causes.sort(key=lambda cause: "by peer" in cause or "NCCL" in cause)
+    return causes[0].partition("\n")[0] if causes else str(error).strip().splitlines()[-1]
+
+
 def train_workers(
-    node: Node, name: str, size: int, job: Callable[["DistributedContext"], None], restarts: int
+    node: Node, name: str, size: int, work: Callable[["DistributedContext"], None], restarts: int
 ) -> None:
-    """Call `job` in each of `size` new workers. Raises TrainingFailedError."""
+    """Call `work` in each of `size` new workers. Raises TrainingFailedError."""
 
     def worker() -> None:
-        job(_init_process_group(node.workers_per_gpu))
+        with _joining_workers(node) as distributed:
+            work(distributed)
 
     _Trainer(
         worker,
@@ -102,51 +110,31 @@ def train_workers(
         ),
         run_config=ray.train.RunConfig(
             name=name,
-            storage_path=str(node.meeting),
+            storage_path=str(node.rendezvous),
             storage_filesystem=pyarrow.fs.LocalFileSystem(),
             failure_config=ray.train.FailureConfig(max_failures=restarts),
         ),
     ).fit()
 
 
-def _init_process_group(workers_per_gpu: int) -> "DistributedContext":
+@contextmanager
+def _joining_workers(node: Node) -> Iterator["DistributedContext"]:
+    """Take this worker's device, and form torch's process group with the other workers."""
     import torch
-    import torch.distributed as dist
     from ray.train.torch import get_device
 
-    from hpc_retina.training.distributed import DistributedContext
+    from hpc_retina.training.distributed import DistributedContext, process_group
 
-    context = ray.train.get_context()
-    distributed = DistributedContext(
-        get_device(), context.get_world_rank(), context.get_world_size()
-    )
-    if distributed.device.type == "cuda":
-        torch.cuda.set_device(distributed.device)
-    say(
-        f"Worker {distributed.rank} of {distributed.world_size} is on {socket.gethostname()} ({distributed.device})."
-    )
-    if distributed.world_size == 1:
-        return distributed
-    # Left to itself, torch's store listens on every interface, also on a laptop.
-    listener = (
-        socket.create_server((ray.util.get_node_ip_address(), 0)) if distributed.is_main else None
-    )
-    host, port = broadcast_from_rank_zero(listener.getsockname() if listener else ("", 0))
-    store = dist.TCPStore(
-        host,
-        port,
-        distributed.world_size,
-        is_master=distributed.is_main,
-        timeout=_COLLECTIVE_TIMEOUT,
-        master_listen_fd=listener.detach() if listener else None,
-    )
-    # NCCL cannot have two workers on one GPU.
-    backend = "cpu:gloo,cuda:nccl" if workers_per_gpu == 1 else "gloo"
-    dist.init_process_group(
-        backend,
-        store=store,
-        rank=distributed.rank,
-        world_size=distributed.world_size,
-        timeout=_COLLECTIVE_TIMEOUT,
-    )
-    return distributed
+    context, device = ray.train.get_context(), get_device()
+    rank, world_size = context.get_world_rank(), context.get_world_size()
+    distributed = DistributedContext(device, rank, world_size)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    say(f"Worker {rank} of {world_size} is on {socket.gethostname()} ({device}).")
+    if world_size == 1:
+        yield distributed
+        return
+    folder = node.rendezvous / f"store-{broadcast_from_rank_zero(secrets.token_hex(8))}"
+    nccl = node.workers_per_gpu == 1  # NCCL cannot have two workers on one GPU
+    with process_group(distributed, folder, nccl, _COLLECTIVE_TIMEOUT):
+        yield distributed

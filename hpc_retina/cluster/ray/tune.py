@@ -1,4 +1,4 @@
-"""Ray Tune places a search's trials and outlives their crashes. The search's folder decides them.
+"""Ray Tune places a search's trials and survives their crashes. The search's state is its folder.
 
 Each start builds a new Tuner, and none is restored: a restored one needs pickles, a folder that
 has not moved and the number of trials that it began with, and it takes a trial that returned for
@@ -24,11 +24,13 @@ from hpc_retina.cluster.ray.node import Node
 from hpc_retina.cluster.ray.train import train_workers, working
 from hpc_retina.store.atomic import write_text
 
-_BESIDE_THE_HEAD = {"node:__internal_head__": 0.0001}
+_ON_THE_HEAD_NODE = {"node:__internal_head__": 0.0001}
 """A trial that only drives Ray Train holds no CPU, or its own workers could wait for it."""
 
 
 class _Dispatcher(Searcher):
+    """Hands Tune the numbers of the trials that the search wants to run next."""
+
     def __init__(self, search: SearchJob, node: Node) -> None:
         super().__init__()
         self._search, self._node = search, node
@@ -61,9 +63,9 @@ def drive(context: JobContext, node: Node) -> None:
     size = search.trial_workers
 
     def run(number: int, distributed: Any) -> None:
-        with working(context, node) as own:
-            assert isinstance(own, SearchJob)
-            own.run_trial(number, distributed, watch(node.stop_file))
+        with working(context, node) as job:
+            assert isinstance(job, SearchJob)
+            job.run_trial(number, distributed, watch(node.stop_file))
 
     def trial(config: dict[str, int]) -> None:
         if size > 1:
@@ -82,7 +84,7 @@ def drive(context: JobContext, node: Node) -> None:
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     tuner = tune.Tuner(
         tune.with_resources(
-            trial, tune.PlacementGroupFactory([needs if size == 1 else _BESIDE_THE_HEAD])
+            trial, tune.PlacementGroupFactory([needs if size == 1 else _ON_THE_HEAD_NODE])
         ),
         tune_config=tune.TuneConfig(
             search_alg=_Dispatcher(search, node),

@@ -1,5 +1,6 @@
-"""Asking Slurm about jobs. Only `accounted` needs accounting."""
+"""Asking Slurm about jobs and limits, through squeue, sacct, scontrol and sacctmgr."""
 
+import getpass
 import os
 import subprocess
 from collections.abc import Collection
@@ -24,7 +25,7 @@ class SchedulerSilent(UserError):
 
 @dataclass(frozen=True)
 class SlurmJob:
-    """A job, an array's task, or those of its tasks that have not started."""
+    """A job, a task of an array, or those of an array's tasks that have not started."""
 
     name: str
     id: str
@@ -37,47 +38,67 @@ class SlurmJob:
         return self.state not in _ENDED
 
 
-def ask(*command: str) -> str:
-    # SQUEUE_* and like variables filter the answer, and could hide a live job.
-    filters = ("SQUEUE_", "SCANCEL_", "SINFO_", "SACCT_")
+def name_on(cluster: str, name: str) -> str:
+    """A job name that also says which cluster to ask about the job. Empty means the local one."""
+    return f"{name}@{cluster}" if cluster else name
+
+
+def cluster_of(name: str) -> str:
+    return name.partition("@")[2]
+
+
+def ask(program: str, *words: str, cluster: str = "") -> str:
+    """What a Slurm command prints. Raises SchedulerSilent if it fails."""
+    # SQUEUE_* and similar variables filter the answer, and could hide a live job.
+    filters = ("SQUEUE_", "SCANCEL_", "SINFO_", "SACCT_", "SLURM_CLUSTERS")
     env = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
+    command = [program, *([f"--clusters={cluster}"] if cluster else []), *words]
     try:
         answer = subprocess.run(
             command, capture_output=True, text=True, timeout=_TIMEOUT_S, env=env
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise SchedulerSilent(f"{command[0]} could not be run: {error}") from None
+        raise SchedulerSilent(f"{program} could not be run: {error}") from None
     if answer.returncode:
-        raise SchedulerSilent(f"{command[0]} failed: {answer.stderr.strip()}")
+        raise SchedulerSilent(f"{program} failed: {answer.stderr.strip()}")
     return answer.stdout
+
+
+def table(program: str, *words: str, cluster: str = "") -> list[list[str]]:
+    """The rows that a command prints with | between their cells, without any heading."""
+    lines = ask(program, *words, cluster=cluster).splitlines()
+    return [line.split("|") for line in lines if "|" in line]
 
 
 def jobs_named(*names: str) -> list[SlurmJob]:
     """The jobs that Slurm remembers, which it does for some minutes after they end."""
     # By name, because asking for an id that Slurm has forgotten fails just as an outage does.
-    options = ("--all", "--states=all", "--noheader", f"--name={','.join(names)}")
-    lines = ask("squeue", *options, "-o", "%j|%i|%T|%r").splitlines()
-    return [SlurmJob(*line.split("|", 3)) for line in lines]
+    jobs = []
+    for cluster in sorted(set(map(cluster_of, names))):
+        listed = ",".join(name for name in names if cluster_of(name) == cluster)
+        options = ("--all", "--states=all", "--noheader", f"--name={listed}", "-o", "%j|%i|%T|%r")
+        jobs += [SlurmJob(*row[:4]) for row in table("squeue", *options, cluster=cluster)]
+    return jobs
 
 
 def accounted(job_ids: Collection[str]) -> list[SlurmJob]:
-    """How jobs ended, however long ago. Empty at a site without accounting."""
+    """How jobs with these ids ended, on any cluster. Empty at a site without accounting."""
     with suppress(SchedulerSilent):
-        columns = "--format=JobName%80,JobID,State"
-        lines = ask("sacct", "-XnP", f"--jobs={','.join(job_ids)}", columns).splitlines()
-        rows = (line.rsplit("|", 2) for line in lines)
-        return [SlurmJob(name, job_id, state.partition(" ")[0]) for name, job_id, state in rows]
+        options = ("-XnP", "--allclusters", f"--jobs={','.join(job_ids)}")
+        rows = table("sacct", *options, "--format=JobName%80,JobID,State")
+        return [SlurmJob(row[0], row[-2], row[-1].partition(" ")[0]) for row in rows]
     return []
 
 
 @cache
-def site_config() -> dict[str, str]:
-    pairs = (line.partition("=") for line in ask("scontrol", "show", "config").splitlines())
-    return {key.strip(): value.strip() for key, _, value in pairs}
+def site_config(cluster: str = "") -> dict[str, str]:
+    """slurm.conf, as the controller has it."""
+    lines = ask("scontrol", "show", "config", cluster=cluster).splitlines()
+    return {key.strip(): value.strip() for key, _, value in (s.partition("=") for s in lines)}
 
 
 def require_sight_of(cluster: str, uid: int) -> None:
-    """An empty queue says nothing of a job that this user here would not be shown."""
+    """Raise SchedulerSilent if squeue, run here, would not show that user's jobs on `cluster`."""
     config = site_config()
     if config.get("ClusterName") != cluster:
         raise SchedulerSilent(f"it was submitted on another cluster, {cluster}.")
@@ -85,15 +106,39 @@ def require_sight_of(cluster: str, uid: int) -> None:
         raise SchedulerSilent("this cluster hides other users' jobs.")
 
 
-def max_array_tasks() -> int | None:
-    """None where Slurm does not say, as in a dry run on a laptop."""
+def max_array_tasks(cluster: str = "") -> int | None:
+    """The site's MaxArraySize. None where Slurm does not answer, as in a dry run on a laptop."""
     with suppress(SchedulerSilent):
-        config = site_config()
+        config = site_config(cluster)
         options = dict(o.partition("=")[::2] for o in config["SchedulerParameters"].split(","))
         size = int(config["MaxArraySize"])
         return max(1, min(size, int(options.get("max_array_tasks", size))))
     return None
 
 
+def jobs_left_to_submit(account: str, qos: str, partition: str, cluster: str = "") -> int | None:
+    """What MaxSubmitJobs still allows this user. None if no limit is known. A task is a job."""
+    with suppress(SchedulerSilent, KeyError):
+        user, site = getpass.getuser(), site_config(cluster)
+        if "limits" not in site.get("AccountingStorageEnforce", ""):
+            return None
+        chosen = [f"user={user}", f"cluster={site['ClusterName']}"]
+        chosen += [f"account={account}"] if account else []
+        associations = table("sacctmgr", "-nP", "show", "assoc", *chosen, "format=MaxSubmit,DefQOS")
+        qos_names = {qos} if qos else {default or "normal" for _, default in associations}
+        for line in ask("scontrol", "-o", "show", "partition", cluster=cluster).splitlines():
+            fields = dict(word.partition("=")[::2] for word in line.split())
+            is_default = not partition and fields.get("Default") == "YES"
+            if is_default or fields.get("PartitionName") in partition.split(","):
+                qos_names.add(fields.get("QoS", ""))
+        every_qos = table("sacctmgr", "-nP", "show", "qos", "format=Name,MaxSubmitPU")
+        limits = [limit for limit, _ in associations]
+        limits += [limit for name, limit in every_qos if name in qos_names]
+        if numbers := [int(limit) for limit in limits if limit.isdigit()]:
+            queued = table("squeue", f"--user={user}", "-rah", "-o", "%i|", cluster=cluster)
+            return min(numbers) - len(queued)
+    return None
+
+
 def cancel(name: str) -> None:
-    ask("scancel", f"--name={name}")
+    ask("scancel", f"--name={name}", cluster=cluster_of(name))
