@@ -127,7 +127,7 @@ def test_the_documented_space_loads(tmp_path):
 
 
 def test_the_documented_recipe_loads(tmp_path):
-    (text,) = blocks(ROOT / "docs/your-data.md", "toml")[:1]
+    (text,) = blocks(ROOT / "docs/datasets.md", "toml")[:1]
     parts = load_recipe(write_files(tmp_path, {"recipe.toml": text}) / "recipe.toml")
     assert [part.split for part in parts] == ["train", "test"]
     (text,) = blocks(ROOT / "docs/oct.md", "toml")

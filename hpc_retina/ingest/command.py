@@ -13,6 +13,7 @@ from hpc_retina.ingest.fundus.job import PhotographIngestion
 from hpc_retina.ingest.header_patients import default_key_path, make_key
 from hpc_retina.ingest.label_tables import find_tables
 from hpc_retina.ingest.ledger import Ledger, lay_out
+from hpc_retina.ingest.like import AlignedIngestion
 from hpc_retina.ingest.matching import make_catalogue
 from hpc_retina.ingest.oct.formats import SUFFIXES_WITH_PATIENT
 from hpc_retina.ingest.oct.job import ScanIngestion, check_scan_files
@@ -25,6 +26,8 @@ from hpc_retina.store.defaults import Defaults
 def ingest(sources: str | Path | Sequence[str | Path], **options: Any) -> Path:
     """Make the set `out` from `sources`, or append to it. Keywords are the command's flags."""
     settings = IngestSettings.check({"sources": sources, **options})
+    if settings.like:
+        return launch(AlignedIngestion(settings, list_sources(settings.sources, settings.out)))
     defaults = Defaults(settings.out)
     settings = defaults.flags("ingest", settings)
     ledger = Ledger.read(settings.out)

@@ -42,6 +42,9 @@ class IngestSettings(ScanFacts, Command):
     cohort: Annotated[str | None, Added(before=None)] = None
     """A name for the numbering of patients that these files use, such as your clinic's. Equal ids
     in different cohorts are different people (default: the public dataset's name)."""
+    like: Annotated[Location | None, Input, Added(before=None)] = None
+    """A set that another tool has processed. The files are stored pixel for pixel, with that
+    set's ids, fields of view and columns, so that `assess --input` can compare the two."""
     patient_key: Location | None = None
     """The secret key with which patient ids in files' headers are hashed (default:
     ~/.config/hpc-retina/patient.key)."""
@@ -65,6 +68,10 @@ class IngestSettings(ScanFacts, Command):
     def _check(self) -> Self:
         for name in self.scan_facts() if self.modality == "fundus" else ():
             raise ValueError(f"{flag(name)} is for OCT scans, not for --modality fundus")
+        own = IngestSettings.model_fields.keys() - Command.model_fields
+        unused = own & self.model_fields_set - {"sources", "like", "pattern"}
+        if self.like and unused:
+            raise ValueError(f"{flag(min(unused))} has no effect with --like, so leave it out")
         return self
 
 

@@ -26,11 +26,12 @@ _EYE_WORDS = tuple(
 """The clearest first. A word may follow a digit, as in RET001OD, but not a letter."""
 _SEPARATORS = " _-.,()[]"
 _GENERIC_WORD = re.compile(r"(im|img|image|eye|fundus|photo|pic|picture|scan|retina)?s?", re.I)
-_NOT_A_PATIENT_FOLDER = re.compile(
-    r"(v|visit|session|exam|scan|series|year|month|day|t|fu|batch|part|site|fold|class|grade|level)"
-    r"[\W_]?\d+|(19|20)\d\d([\W_]?\d\d){2}|\d",
+_VISIT = re.compile(
+    r"(visit|session|exam|scan|shot|series|year|month|week|day|follow[\W_]?up)[\W_]?\d\d?|v\d"
+    r"|baseline|(19|20)\d\d[\W_]?(0\d|1[012])[\W_]?[0-3]\d",
     re.IGNORECASE,
 )
+_GROUP_FOLDER = re.compile(r"(batch|part|site|fold|class|grade|level)[\W_]?\d+", re.IGNORECASE)
 _SPLIT_FOLDER = re.compile(
     rf"(?:[a-z\d]_)?(?P<split>{'|'.join(SPLIT_NAMES)})_?(?:set|data|dataset|images|imgs|photos)?"
 )
@@ -110,12 +111,14 @@ def guess_patient_and_eye(entry: Entry) -> PatientAndEye:
     for match in filter(None, (words.search(stem) for words in _EYE_WORDS)):
         before, after = match["before"].strip(_SEPARATORS), match["after"].strip(_SEPARATORS)
         eye = EYES[match["eye"].casefold()]
+        if _VISIT.fullmatch(before):
+            return PatientAndEye(_patient_folder(folders) or _named_folder(folders) or before, eye)
         if not _GENERIC_WORD.fullmatch(before):
             return PatientAndEye(before, eye)
         # The eye comes first. One digit after it counts shots, if a folder names the patient.
         number = next((word for word in re.split(r"[\W_]+", after) if _has_digit(word)), "")
         in_folder = _patient_folder(folders) if len(number.lstrip("0")) < 2 else ""
-        return PatientAndEye(in_folder or number, eye)
+        return PatientAndEye(in_folder or number or _named_folder(folders) or before, eye)
     for depth, folder in reversed(list(enumerate(folders))):
         if eye := EYES.get(plain_name(folder).replace("_", " "), ""):
             patient = _patient_folder(folders[:depth]) or _patient_folder(folders[depth:])
@@ -127,10 +130,20 @@ def _has_digit(text: str) -> bool:
     return any(map(str.isdecimal, text))
 
 
+def _named_folder(folders: Sequence[str]) -> str:
+    """The innermost folder whose name is not that of a visit, a batch, a split or an eye."""
+    for folder in reversed(folders):
+        usual = (_VISIT, _GROUP_FOLDER, _GENERIC_WORD, _SPLIT_FOLDER)
+        if folder.casefold() not in EYES and not any(
+            p.fullmatch(plain_name(folder)) for p in usual
+        ):
+            return folder
+    return ""
+
+
 def _patient_folder(folders: Sequence[str]) -> str:
-    """The innermost folder with a number in its name, other than a visit, a date or a class."""
-    numbered = (folder for folder in reversed(folders) if _has_digit(folder))
-    return next((folder for folder in numbered if not _NOT_A_PATIENT_FOLDER.fullmatch(folder)), "")
+    """As `_named_folder`, but with a number. A single digit is more often a class."""
+    return _named_folder([folder for folder in folders if _has_digit(folder) and len(folder) > 1])
 
 
 def split_of_folder(entry: Entry) -> str:

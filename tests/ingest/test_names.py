@@ -23,6 +23,8 @@ FOLDERS = ["train/mild/a.png", "Train/No_DR/b.png", "valid/severe/c.png", "test/
         ("img_left_017", "img_right_017", "017"),
         ("P17/visit1/left", "P17/visit2/OD_2", "P17"),
         ("P17/OS/scan1", "P17/OD/scan2", "P17"),
+        ("Ada/visit1_left", "Ada/images/20240301_right", "Ada"),
+        ("3/left", "3/right", "3"),
         ("left/17", "right/17", "17"),
     ],
 )

@@ -49,7 +49,7 @@ def find_text(image: Image.Image, field: Field) -> tuple[Box, ...]:
     for strokes in _thin_strokes(image, field):
         marks = _letter_sized_marks(strokes)
         for line in _lines(marks):
-            if _aligned_letters(line) >= _letters_needed(line, field, image.size):
+            if _aligned_letters(line, strokes) >= _letters_needed(line, field, image.size):
                 boxes.append(_block_around(line, marks, strokes))
     scale = np.divide(field.frame, image.size).tolist() * 2
     return tuple(tuple(np.multiply(box, scale).tolist()) for box in dict.fromkeys(boxes))
@@ -112,7 +112,7 @@ def _lines(marks: np.ndarray) -> Iterator[np.ndarray]:
         yield marks[group == number]
 
 
-def _aligned_letters(line: np.ndarray) -> float:
+def _aligned_letters(line: np.ndarray, strokes: np.ndarray) -> float:
     """About how many letters stand exactly on one baseline; 0 if the marks are scattered."""
     width, height = (line[:, 2:] - line[:, :2]).T
     tolerance = 0.06 * np.median(height)
@@ -121,7 +121,10 @@ def _aligned_letters(line: np.ndarray) -> float:
     filled = width.sum() / (line[:, 2].max() - line[:, 0].min())
     if filled < 0.5 or same_base.sum(axis=1).max() < max(2, 0.6 * len(line)):
         return 0
-    letters = np.maximum(1, np.floor(width / (0.8 * height)))
+    # Letters that touch make one wide mark, with many stems. A level vessel has one.
+    middles = (strokes[(top + bottom) // 2, left:right] for left, top, right, bottom in line)
+    stems = [ndimage.label(middle)[1] for middle in middles]
+    letters = np.maximum(1, np.minimum(np.floor(width / (0.8 * height)), stems))
     return float(max((same_base @ letters).max() - 1, ((same_base & same_top) @ letters).max()))
 
 
