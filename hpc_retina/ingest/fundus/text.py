@@ -18,8 +18,7 @@ TEXT_SEARCH_SIZE = 1600
 
 _CONTRASTS = (30, 60, 110, 170)
 """Grey levels between a stroke and its background. Letters that touch come apart at the higher."""
-_INK_LEVEL = 24
-"""Dark text is nearly black, which the gaps between bright vessels are not."""
+_BLACK_LEVEL = 24
 _MAX_MARKS = 3000
 _EDGE_SHARE = 0.2
 """Cameras write within this share of the frame from its edge."""
@@ -49,7 +48,7 @@ def find_text(image: Image.Image, field: Field) -> tuple[Box, ...]:
     for strokes in _thin_strokes(image, field):
         marks = _letter_sized_marks(strokes)
         for line in _lines(marks):
-            if _aligned_letters(line, strokes) >= _letters_needed(line, field, image.size):
+            if _aligned_letters(line, strokes) >= _letters_needed(line, field, image):
                 boxes.append(_block_around(line, marks, strokes))
     scale = np.divide(field.frame, image.size).tolist() * 2
     return tuple(tuple(np.multiply(box, scale).tolist()) for box in dict.fromkeys(boxes))
@@ -65,7 +64,8 @@ def _thin_strokes(image: Image.Image, field: Field) -> Iterator[np.ndarray]:
     planes, levels = [green], _CONTRASTS[1:]
     if field.is_fallback:
         brightest = np.maximum.reduce([red, green, blue])
-        yield (ndimage.black_tophat(brightest, window) > _CONTRASTS[1]) & (brightest < _INK_LEVEL)
+        # Dark text is nearly black, which the gaps between bright vessels are not.
+        yield (ndimage.black_tophat(brightest, window) > _CONTRASTS[1]) & (brightest < _BLACK_LEVEL)
         saturation = brightest - np.minimum.reduce([red, green, blue])
         levels = _CONTRASTS
         if saturation.any():
@@ -75,13 +75,15 @@ def _thin_strokes(image: Image.Image, field: Field) -> Iterator[np.ndarray]:
         yield from (contrast > level for level in levels if level < contrast.max())
 
 
-def _letters_needed(line: np.ndarray, field: Field, size: tuple[int, int]) -> int:
+def _letters_needed(line: np.ndarray, field: Field, image: Image.Image) -> int:
     """It takes more evidence the further a line lies from where cameras write."""
-    low, high = line[:, :2].min(axis=0) / size, line[:, 2:].max(axis=0) / size
+    low, high = line[:, :2].min(axis=0), line[:, 2:].max(axis=0)
+    on_black = np.quantile(np.max(image.crop((*low, *high)), axis=2), 0.25) < _BLACK_LEVEL
+    low, high = low / image.size, high / image.size
     at_side, at_top_or_bottom = (low < _EDGE_SHARE) | (high > 1 - _EDGE_SHARE)
-    if field.is_fallback and at_side and at_top_or_bottom:
+    if (field.is_fallback or on_black) and at_side and at_top_or_bottom:
         return 3
-    if field.is_fallback and (at_side or at_top_or_bottom):
+    if (field.is_fallback or on_black) and (at_side or at_top_or_bottom):
         return 4
     return 6 if at_top_or_bottom else 8
 
