@@ -38,6 +38,7 @@ from hpc_retina.store.sets import ImageSet, synthetic_notes, synthetic_origin
 from hpc_retina.store.tables import write_csv
 from hpc_retina.store.volumes import VolumeSet, open_any
 
+ENHANCED_NOTE = "Enhanced by hpc-retina: not the camera's original."
 _BOUNDARY_ROW_BYTES = 120
 
 Files = Iterator[tuple[str, bytes]]
@@ -205,7 +206,7 @@ class ExportJob(ArrayJob):
 def _image_files(source: ImageSet, position: int, row: Any, name: str, masks: bool) -> Files:
     notes = synthetic_notes(synthetic_origin(source.manifest))
     if SEEN_BY_ENHANCER in row:
-        notes.append("Enhanced by hpc-retina: not the camera's original.")
+        notes.append(ENHANCED_NOTE)
     yield f"images/{name}", _png(source.image(position), " ".join(notes))
     for kind in source.predictions:
         positive = source.prediction(kind, position) >= 128

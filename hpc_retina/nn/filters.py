@@ -35,10 +35,31 @@ def spline(planes: Tensor, side: int) -> Tensor:
     return _apply(planes, _b_spline, side)
 
 
-def resampling(side: int, new_side: int) -> Tensor:
-    """(new_side, side) weights of Catmull-Rom resampling, which keeps a ramp straight."""
-    eye = torch.eye(side)[None, None]
-    return F.interpolate(eye, (new_side, side), mode="bicubic", antialias=True)[0, 0]
+def resample(planes: Tensor, side: int) -> Tensor:
+    """Antialiased Catmull-Rom resampling to any size. It keeps a ramp straight."""
+    return planes if planes.shape[-1] == side else _apply(planes, _catmull_rom, side)
+
+
+def shrink_field(
+    images: Tensor, field: Tensor, side: int, method: Callable[[Tensor, int], Tensor] = shrink
+) -> tuple[Tensor, Tensor]:
+    """(N, C, S, S) images and their fields of view at `side` px, without darkening the rim."""
+    if images.shape[-1] == side:
+        return images, field
+    coverage = method(field, side)
+    inside = (coverage >= 0.5).to(images.dtype)
+    return method(images * field, side) / coverage.clamp_min(0.5) * inside, inside
+
+
+def sampling_weights(side: int, start: float, stop: float, pixels: int) -> Tensor:
+    """Catmull-Rom weights (pixels, side) that stretch `side` values from `start` to `stop`."""
+    scale = side / (stop - start)
+    places = (torch.arange(pixels) + 0.5 - start) * scale - 0.5
+    distance = (places.clamp(0, side - 1)[:, None] - torch.arange(side)).abs() / max(1, scale)
+    near = (1.5 * distance - 2.5) * distance.square() + 1
+    far = -0.5 * (distance - 1) * (2 - distance).relu().square()
+    weights = torch.where(distance < 1, near, far)
+    return weights / weights.sum(dim=1, keepdim=True)
 
 
 def _apply(planes: Tensor, make: Callable[..., Tensor], argument: float) -> Tensor:
@@ -69,6 +90,10 @@ def _b_spline(side: int, new_side: int) -> Tensor:
     distance = (places[:, None] - torch.arange(side)).abs()
     weights = (2 - distance).relu() ** 3 - 4 * (1 - distance).relu() ** 3
     return weights / weights.sum(dim=1, keepdim=True)
+
+
+def _catmull_rom(side: int, new_side: int) -> Tensor:
+    return sampling_weights(side, 0, new_side, new_side)
 
 
 def _bicubic(side: int, new_side: int) -> Tensor:

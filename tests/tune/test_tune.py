@@ -11,10 +11,7 @@ from support import ROOT, cli, has_progress, json_of, start, wait_for, write_fil
 from hpc_retina import UserError, ingest, train, tune
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.trials import Trial, count_ended, trial_folder
-from hpc_retina.tasks.enhancement.method import EnhancerMethod
 from hpc_retina.tasks.synthesis.vae import Vae
-from hpc_retina.training.data import select_images
-from hpc_retina.training.presets import resolve_config
 from hpc_retina.tune.trial import admit
 
 VAE = """
@@ -106,20 +103,6 @@ def test_no_test_image_is_read(data, tmp_path, monkeypatch):
     monkeypatch.setattr(ImageSet, "image", noting)
     tune(space_file(tmp_path, VAE + "space = { width = [2] }"), data=data, out=tmp_path / "out")
     assert set(splits) == {"train", "val"}
-
-
-def test_neither_doing_nothing_nor_inventing_wins(data):
-    config = resolve_config("enhancer", "smoke", None, {})
-    method = EnhancerMethod(config, select_images([ImageSet(data)], config)[0])
-
-    def objective(change):
-        change.device = torch.device("cpu")
-        return method.validate(change)["restoration_db"]
-
-    assert objective(lambda images, mask: images) == 0
-    assert objective(lambda images, mask: images + 0.01 * torch.randn_like(images) * mask) < 0
-    good = torch.tensor(method.data.train.images(range(8))).float().mean(0) / 255
-    assert objective(lambda images, mask: (images + good * mask) / 2) < 0
 
 
 def test_trials_that_diverge_or_run_out_of_memory_fail_alone(data, tmp_path, monkeypatch):

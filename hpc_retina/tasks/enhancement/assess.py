@@ -1,4 +1,4 @@
-"""`assess --input`: an enhanced set beside its untouched input and beside CLAHE."""
+"""`assess --input`: an enhanced set, beside its input and beside two classical enhancers."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,49 +7,72 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hpc_retina import builtin
 from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob
 from hpc_retina.config.base import flag
+from hpc_retina.config.masks import SECOND_OBSERVER, mask_kinds
 from hpc_retina.errors import UserError
-from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER, SeenPatients, run_notes
+from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER, SeenPatients
 from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.tables import write_csv
 from hpc_retina.tasks.assessment.config import AssessSettings
-from hpc_retina.tasks.enhancement.baselines import clahe
-from hpc_retina.tasks.enhancement.measures import GOOD, VERSIONS, measure_photograph, summarise
+from hpc_retina.tasks.enhancement.baselines import BASELINES
+from hpc_retina.tasks.enhancement.measures import GOOD, Photograph
 from hpc_retina.tasks.enhancement.report import write_enhancement_report
-from hpc_retina.tasks.enhancement.verdicts import enhancement_verdicts
+from hpc_retina.tasks.enhancement.summary import summarise
+from hpc_retina.tasks.enhancement.verdicts import enhancement_verdicts, grade_moves
 from hpc_retina.tasks.grading.grade import check_size
 from hpc_retina.tasks.grading.networks import Grader
+from hpc_retina.tasks.segmentation.model import Segmenter
 from hpc_retina.training.devices import pick_device
 from hpc_retina.training.models import model_of
 
-_GRADERS = {"quality_grader": "quality", "dr_grader": "dr_grade"}
+_GRADER_TARGETS = {"quality_grader": "quality", "dr_grader": "dr_grade"}
+_DEFAULT_SEGMENTERS = ("builtin:vessels", "builtin:lesions")
+_MIN_SEGMENTED_SIDE = 256
 
 
 @dataclass
 class EnhancementAssessment(TableJob):
+    """Measures what an enhancer did to each photograph, and reports whether it helped."""
+
     options: AssessSettings
 
     command = "assess"
 
     @cached_property
     def source(self) -> ImageSet:
+        """The enhanced set."""
         return ImageSet(self.options.sets[0], self.options.where)
 
     @cached_property
     def partners(self) -> dict[str, ImageSet]:
+        """The `input` set, and the clean `reference` if it is given."""
         paths = {"input": self.options.input, "reference": self.options.reference}
         return {name: ImageSet(path) for name, path in paths.items() if path}
 
     @cached_property
-    def runs(self) -> dict[str, Run]:
-        paths = {name: getattr(self.options, name) for name in _GRADERS}
+    def grader_runs(self) -> dict[str, Run]:
+        paths = {name: getattr(self.options, name) for name in _GRADER_TARGETS}
         return {name: Run(path) for name, path in paths.items() if path}
 
     @cached_property
     def graders(self) -> dict[str, Grader]:
-        return {name: model_of(run, Grader) for name, run in self.runs.items()}
+        return {name: model_of(run, Grader) for name, run in self.grader_runs.items()}
+
+    @cached_property
+    def segmenter_runs(self) -> list[Run]:
+        paths = self.options.segmenters
+        if not paths and self.options.segment and self.source.size >= _MIN_SEGMENTED_SIDE:
+            paths = [
+                builtin.locate(name) for name in builtin.names() if name in _DEFAULT_SEGMENTERS
+            ]
+        return [Run(path) for path in paths]
+
+    @cached_property
+    def segmenters(self) -> list[Segmenter]:
+        return [model_of(run, Segmenter) for run in self.segmenter_runs]
 
     @cached_property
     def _positions(self) -> dict[str, dict[str, int]]:
@@ -61,23 +84,38 @@ class EnhancementAssessment(TableJob):
         }
 
     def settings(self) -> dict[str, Any]:
-        return {"where": self.options.where}
+        return {name: getattr(self.options, name) for name in ("where", "other_cohort", "segment")}
 
     def inputs(self) -> dict[str, Any]:
-        for name, run in self.runs.items():
+        if self.options.segmenters and not self.options.segment:
+            raise UserError("--segmenters has no effect with --no-segment. Leave one of them out.")
+        for name, run in self.grader_runs.items():
             target = self.graders[name].target
             check_size(run, self.source)
-            if target != _GRADERS[name]:
+            if target != _GRADER_TARGETS[name]:
                 raise UserError(
                     f"{run.path} grades {target}, and {flag(name)} needs one that was trained "
-                    f"with --target {_GRADERS[name]}."
+                    f"with --target {_GRADER_TARGETS[name]}."
                 )
+        self._check_segmenters()
         child = self.source
         for name, partner in self.partners.items():
             self._check_pairing(name, partner, child)
             child = partner
-        every: dict[str, ImageSet | Run] = {"set": self.source, **self.partners, **self.runs}
-        return {name: one.identity for name, one in every.items()}
+        given: dict[str, ImageSet | Run] = {"set": self.source, **self.partners, **self.grader_runs}
+        identities: dict[str, Any] = {name: each.identity for name, each in given.items()}
+        if self.options.segmenters:
+            identities["segmenters"] = [run.identity for run in self.segmenter_runs]
+        return identities
+
+    def _check_segmenters(self) -> None:
+        kinds = [set(segmenter.kinds.values()) for segmenter in self.segmenters]
+        for run, found in zip(self.segmenter_runs, kinds, strict=True):
+            if not found & {"vessels", "lesion"}:
+                raise UserError(f"--segmenters {run.path} finds neither vessels nor lesions.")
+        for kind in ("vessels", "lesion"):
+            if sum(kind in found for found in kinds) > 1:
+                raise UserError(f"Two of --segmenters find masks of the kind {kind}. Give one.")
 
     def _check_pairing(self, name: str, partner: ImageSet, child: ImageSet) -> None:
         """Two sets can share their ids and still not be the pair, such as two degradations."""
@@ -104,88 +142,111 @@ class EnhancementAssessment(TableJob):
                 f"{lacking[0]}).\nImages are paired by id, so their files need the same stems."
             )
 
-    def _versions(self, image_id: str) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """A photograph's versions, and its field of view."""
+    def _photograph(self, image_id: str) -> Photograph:
+        """Masks are the input's, since a set that another tool enhanced may have none."""
         sets = {**self.partners, "enhanced": self.source}
-        versions = {name: one.image(self._positions[name][image_id]) for name, one in sets.items()}
-        fov = sets["input"].mask(self._positions["input"][image_id])
-        return {**versions, "clahe": clahe(versions["input"], fov)}, fov
+        versions = {name: sets[name].image(self._positions[name][image_id]) for name in sets}
+        before, position = sets["input"], self._positions["input"][image_id]
+        fov = before.mask(position)
+        versions |= {name: enhance(versions["input"], fov) for name, enhance in BASELINES.items()}
+
+        def drawn(wanted_kind: str) -> dict[str, np.ndarray]:
+            return {
+                name: before.annotation(name, position)
+                for name, kind in mask_kinds(before.manifest).items()
+                if kind == wanted_kind
+                and before.table.at[position, f"has_{name}"]
+                and not name.startswith(SECOND_OBSERVER)
+            }
+
+        vessels = list(drawn("vessels").values())
+        return Photograph(versions, fov, np.any(vessels, 0) if vessels else None, drawn("lesion"))
 
     @cached_property
-    def _seen(self) -> set[str]:
-        """Their ids. The input and the enhanced set may each know of other patients."""
-        pairs = (self.partners["input"], self.runs.values()), (self.source, ())
-        return {
-            name
-            for one, runs in pairs
-            for name in one.table["id"][
-                SeenPatients(one, runs, self.options.other_cohort).among(one.table)
-            ]
-        }
+    def _seen_patients(self) -> list[tuple[SeenPatients, pd.DataFrame]]:
+        """The enhanced set knows the enhancer's patients, and the input knows the graders'."""
+        before, other_cohort = self.partners["input"], self.options.other_cohort
+        assessed = before.table[before.table["id"].isin(self._positions["enhanced"])]
+        return [
+            (SeenPatients(self.source, [], other_cohort), self.source.table),
+            (SeenPatients(before, self.grader_runs.values(), other_cohort), assessed),
+        ]
+
+    @cached_property
+    def _left_out_ids(self) -> set[str]:
+        return {name for seen, rows in self._seen_patients for name in rows["id"][seen.among(rows)]}
+
+    @cached_property
+    def _ids_seen_by_segmenters(self) -> list[set[str]]:
+        """These are left out of that segmenter's measures only."""
+        before, other_cohort = self.partners["input"], self.options.other_cohort
+        return [
+            set(before.table["id"][SeenPatients(before, [run], other_cohort).among(before.table)])
+            for run in self.segmenter_runs
+        ]
 
     def sources(self) -> list[ImageSet]:
         return [self.source]
 
     def measure(self, source: int, shard: int) -> pd.DataFrame:
-        table = self.source.shard_table(shard)
-        for grader in self.graders.values():
-            grader.to(pick_device(exact=True))
-        # Labels and masks are the input's: a set that another tool enhanced may have none.
-        before = self.partners["input"]
-        known = before.table.loc[[self._positions["input"][name] for name in table["id"]]]
-        met = table["id"].isin(self._seen).to_numpy()
-        rows: list[dict[Any, Any]] = []
-        for position, row in known[~met].iterrows():
-            assert isinstance(position, int)
-            versions, fov = self._versions(row["id"])
-            kinds = [kind for kind in before.annotations if row[f"has_{kind}"]]
-            masks = {kind: before.annotation(kind, position) for kind in kinds}
-            rows.append(
-                {
-                    **row[["id", "patient", "split", "quality", "dr_grade"]].to_dict(),
-                    "patient_known": row.get("patient_known", True),
-                    "degraded": "degradation" in row or "reference" in versions,
-                    **self._grades([versions[name] for name in VERSIONS]),
-                    **measure_photograph(versions, fov, masks),
-                }
-            )
-        return pd.DataFrame(rows)
+        for model in (*self.graders.values(), *self.segmenters):
+            model.to(pick_device(exact=True))
+        ids = self.source.shard_table(shard)["id"]
+        return pd.DataFrame(self._measure_one(name) for name in ids[~ids.isin(self._left_out_ids)])
 
-    def _grades(self, images: list[np.ndarray]) -> dict[str, Any]:
+    def _measure_one(self, image_id: str) -> dict[Any, Any]:
+        labels = self.partners["input"].table.loc[self._positions["input"][image_id]]
+        photograph = self._photograph(image_id)
+        row = {
+            **labels[["id", "patient", "split", "quality", "dr_grade"]].to_dict(),
+            "patient_known": labels.get("patient_known", True),
+            "degraded": "degradation" in labels or "reference" in self.partners,
+            **self._grades(photograph),
+            **photograph.measure(),
+        }
+        for segmenter, seen in zip(self.segmenters, self._ids_seen_by_segmenters, strict=True):
+            if image_id not in seen:
+                row |= photograph.measure_with(segmenter)
+        return row
+
+    def _grades(self, photograph: Photograph) -> dict[str, Any]:
         columns: dict[str, Any] = {}
+        images = list(photograph.versions.values())
         for name, grader in self.graders.items():
-            for version, odds in zip(VERSIONS, grader.probabilities(images), strict=True):
-                chances = dict(zip(grader.classes, odds.tolist(), strict=True))
+            probabilities = grader.probabilities(images, [photograph.fov] * len(images))
+            for version, row in zip(photograph.versions, probabilities, strict=True):
+                by_class = dict(zip(grader.classes, row.tolist(), strict=True))
                 if name == "quality_grader":
-                    columns[f"graded_{version}"] = grader.classes[odds.argmax()]
-                    columns[f"p_good_{version}"] = chances.get(GOOD, 0.0)
+                    columns[f"graded_{version}"] = grader.classes[row.argmax()]
+                    columns[f"p_good_{version}"] = by_class.get(GOOD, 0.0)
                 else:
-                    columns |= {f"p_dr{label}_{version}": p for label, p in chances.items()}
+                    columns |= {f"p_dr{label}_{version}": p for label, p in by_class.items()}
         return columns
 
     def conclude(self) -> dict[str, Any]:
         rows = pd.concat([pd.DataFrame(), *self.measured()], ignore_index=True)
         left_out = len(self.source.table) - len(rows)
-        unlisted = run_notes(self.runs.values(), self.options.other_cohort)
+        exclusions = self._exclusion_notes()
         if not len(rows):
             raise UserError(
                 f"All {left_out:,} images of {self.source.path} are of patients that the enhancer "
                 "or a grader was fitted or selected on, or may have been.\n"
-                + "\n".join(unlisted or ["Enhance and assess test patients: --where split=test."])
+                + "\n".join([*exclusions, "Enhance and assess test patients: --where split=test."])
             )
         notes = [
-            f"Scored on {len(rows):,} images of {rows['patient'].nunique():,} patients. Left out, "
-            f"since a model was fitted or selected on their patient or a duplicate: {left_out:,}.",
+            f"Scored on {len(rows):,} images of {rows['patient'].nunique():,} patients.",
+            *exclusions,
             *unknown_patients_notes([rows]),
+            *self._segmenter_notes(rows),
+            *grade_moves(rows),
         ]
         if SEEN_BY_ENHANCER not in self.source.table:
             notes.append("`enhance` did not make this set, so its training patients are unknown.")
         dr_grader = self.graders.get("dr_grader")
         measures = summarise(rows, dr_grader.classes if dr_grader else ())
         write_csv(self.out / TABLE, rows)
-        write_enhancement_report(
-            self.out / REPORT, rows, measures, notes, lambda name: self._versions(name)[0]
-        )
+        report = self.out / REPORT
+        write_enhancement_report(report, rows, measures, notes, self._photograph, self.segmenters)
         return {
             "kind": "enhancement assessment",
             "images": len(rows),
@@ -193,3 +254,19 @@ class EnhancementAssessment(TableJob):
             "measures": measures,
             "summary": [*notes, *(text for _, text in enhancement_verdicts(measures))],
         }
+
+    def _exclusion_notes(self) -> list[str]:
+        (by_enhancer, enhanced), (by_graders, before) = self._seen_patients
+        notes = by_enhancer.notes(enhanced)
+        if self.grader_runs:
+            remaining = before[before["id"].isin(enhanced["id"][~by_enhancer.among(enhanced)])]
+            notes += [f"For the graders: {note}" for note in by_graders.notes(remaining)]
+        return notes
+
+    def _segmenter_notes(self, rows: pd.DataFrame) -> list[str]:
+        return [
+            f"Images left out of the measures by {builtin.display_name(run.path)}, which was or "
+            f"may have been fitted or selected on their patient: {count:,}."
+            for run, seen in zip(self.segmenter_runs, self._ids_seen_by_segmenters, strict=True)
+            if (count := rows["id"].isin(seen).sum())
+        ]

@@ -5,23 +5,69 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from hpc_retina.config.base import Input, Location, Positional, Seed
+from hpc_retina.builtin import RunLocation
+from hpc_retina.config.base import Added, Input, Location, OneOrMany, Positional, Seed
 from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, TradeOff
-from hpc_retina.config.placement import OtherCohortFlag, PluginSettings, SetCommand, Where
+from hpc_retina.config.placement import OtherCohortFlag, SetCommand, Where
 from hpc_retina.registry import AssessmentSpec
+from hpc_retina.tasks.apply_config import ApplySettings
 
-PASSTHROUGH_DB = 35.0
+PASSTHROUGH_DB = 40.0
 """The PSNR at which good photographs count as having passed an enhancer nearly unchanged."""
+MAX_FALSE_SPOT_SHARE = 0.03
+"""The share of photographs that may gain a red or a bright spot."""
+WANTED_GAIN_DB = {"standard": 7.5, "cataract": 1.5, "blink": 4.5, "dim": 6.0}
+"""What a good enhancer gains under each degradation. A search measures gains against these."""
+DEFAULT_SIZE = 256
 
 Widths = Annotated[list[PositiveInt], Field(min_length=1, max_length=8)]
+
+_PAIRED_SETTINGS = ("degraded_copies", "standard_share", "vessel_weight", "redness_weight")
+_TRANSPORT_SETTINGS = (
+    *("transport_cost", "transport_weight", "penalty_weight", "colour_weight", "colour_jitter"),
+    *("paired_weight", "detail_weight", "optimizer", *_PAIRED_SETTINGS),
+)
+_UNUSED_BY_GENERATOR = {
+    "restoring": ("attention", "cycle_weight"),
+    "relighting": ("cycle_weight",),
+    "residual": ("view", "knots", "cycle_weight"),
+    "cyclegan": ("attention", "view", "knots", *_TRANSPORT_SETTINGS),
+}
+_BASELINE = {
+    "size": 256,
+    "images": 1_200_000,
+    "ema_halflife": 0,
+    "max_grad_norm": None,
+    "colour_jitter": 0,
+    "least_passthrough_db": 0,
+}
+_OTE_GAN = _BASELINE | {
+    "augment": "full",
+    "generator": "residual",
+    "widths": [80, 128, 176],
+    "depth": 2,
+    "critic_widths": [64, 128, 128, 256, 256, 512, 512],
+    "transport_weight": 40,
+    "identity_weight": 0,
+    "paired_weight": 0,
+    "optimizer": "rmsprop",
+    "schedule": "step",
+    "generator_lr": 5e-5,
+    "critic_lr": 1e-4,
+}
 
 
 class EnhancerConfig(FundusConfig):
     """An optimal-transport enhancer that moves poor photographs towards good ones, unpaired."""
 
-    images: PositiveInt = 400_000
+    images: PositiveInt = 200_000
     batch_size: PositiveInt = 16
-    ema_halflife: NonNegativeFloat = 8_000
+    ema_halflife: NonNegativeFloat = 2_000
+    max_grad_norm: Annotated[PositiveFloat | None, Added(before=None)] = 20
+    """Clip the norm of each network's gradient to this value."""
+    size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    """Side in pixels that the model trains at (default: the side of the set's images, and at most
+    256 for the `restoring` generator)."""
 
     source: Where = {"quality": ["reject"]}  # noqa: RUF012
     """The poor photographs, as a filter. With two sets, input=1 is the first of --data."""
@@ -30,86 +76,94 @@ class EnhancerConfig(FundusConfig):
     match_grades: bool = True
     """Pair each source with a target of its DR grade, so that disease is not taken for a fault."""
     augment: Literal["none", "flips", "full"] = "flips"
-    """`full` adds crops and rotations to the flips."""
+    """Random changes to training images. `full` adds crops and rotations to the flips."""
+    colour_jitter: Annotated[float, Field(ge=0, le=0.5), Added(before=0)] = 0.03
+    """How far the exposure and colour of good photographs are varied in training. Raise it for a
+    model that must serve other cameras than its own."""
 
-    generator: Literal["relighting", "residual"] = "relighting"
-    """`relighting` can only relight and amplify what is there; `residual` can draw anything."""
-    widths: Widths = [32, 48, 64, 96]  # noqa: RUF012
-    """The generator's channels at each level of its U, finest first."""
+    generator: Literal["restoring", "relighting", "residual", "cyclegan"] = "restoring"
+    """`restoring` can only sharpen, relight and amplify what is there, and `relighting` does not
+    sharpen. The published `residual` and `cyclegan` can draw anything, and have no safeguards."""
+    widths: Widths = [48, 64, 96, 128]  # noqa: RUF012
+    """The generator's channels at each level, finest first."""
     depth: PositiveInt = 1
-    """Residual blocks on each side of each level."""
+    """Residual blocks on each side of each of the generator's levels; for `cyclegan`, in all."""
     attention: bool = True
-    """Efficient channel attention in each block."""
+    """Use efficient channel attention (ECA) in each of the generator's blocks."""
     view: Annotated[int, Field(ge=8)] = 64
-    """Side in pixels of the reduced view that a relighting generator looks at."""
+    """Side in pixels of the reduced view from which the generator judges the light."""
     knots: Annotated[int, Field(ge=2)] = 16
-    """Control points along each side of a relighting generator's maps."""
-    critic_widths: Widths = [16, 32, 64, 128, 128, 128]  # noqa: RUF012
-    """The critic's channels after each halving."""
+    """Control points along each side of the generator's maps of light."""
+    critic_widths: Widths = [16, 32, 64, 128, 128]  # noqa: RUF012
+    """The critic's channels after each halving of the image."""
 
     transport_cost: Literal["ms-ssim", "l1", "l2"] = "ms-ssim"
-    """How the distance from the input photograph is measured."""
-    transport_weight: NonNegativeFloat = 40
-    """Lambda: the price of departing from the input photograph."""
+    """How the distance of an enhanced photograph from its input is measured."""
+    transport_weight: NonNegativeFloat = 1
+    """Lambda: the weight of the transport cost, which keeps a photograph near its input."""
     penalty_weight: NonNegativeFloat = 10
     """Weight of the critic's gradient penalty."""
-    colour_weight: NonNegativeFloat = 300
-    """The price of changing a poor photograph's mean colour."""
-    identity_weight: NonNegativeFloat = 300
-    """The price of changing a good photograph."""
-    paired_weight: NonNegativeFloat = 500
-    """Weight of restoring good photographs that were spoilt on the fly."""
-    detail_weight: NonNegativeFloat = 10
-    """Within those two terms, the weight of errors in fine detail beside errors in light."""
-    vessel_weight: NonNegativeFloat = 0.5
-    """Within the paired term, the weight of vessels that stay fainter than they were."""
-    standard_share: Annotated[float, Field(ge=0, le=1)] = 0.25
-    """The share of spoilt photographs that use the published degradation; the rest are random."""
+    colour_weight: NonNegativeFloat = 0
+    """Weight of the loss for changing a poor photograph's mean colour."""
+    identity_weight: NonNegativeFloat = 70
+    """Weight of the identity loss, for changing a good photograph."""
+    paired_weight: NonNegativeFloat = 16
+    """Weight of the paired loss, for failing to restore good photographs degraded on the fly."""
+    degraded_copies: Annotated[int, Field(ge=1, le=16), Added(before=1)] = 4
+    """How many degraded copies of each good photograph the paired loss uses."""
+    standard_share: Annotated[float, Field(ge=0, le=1)] = 0.4
+    """The share of those copies that get the published degradation. The rest get random faults."""
+    detail_weight: NonNegativeFloat = 2
+    """In the identity and paired losses, the weight of fine detail relative to light."""
+    vessel_weight: NonNegativeFloat = 0
+    """In the paired loss, the weight of vessels that come out fainter than they were."""
+    redness_weight: Annotated[NonNegativeFloat, Added(before=0)] = 5
+    """In the paired loss, the weight of spots that come out redder than they were."""
+    cycle_weight: Annotated[NonNegativeFloat, Added(before=10)] = 10
+    """Weight of CycleGAN's cycle-consistency loss."""
 
-    optimizer: Literal["adam", "rmsprop"] = "adam"
-    """For both networks."""
-    schedule: Literal["cosine", "step"] = "cosine"
-    """`step` divides the rates by ten halfway."""
-    generator_lr: PositiveFloat = 5e-4
-    """The generator's highest learning rate."""
-    critic_lr: PositiveFloat = 2e-4
-    """The critic's highest learning rate."""
+    optimizer: Literal["muon", "adam", "rmsprop"] = "muon"
+    """The optimiser. `muon` trains the generator's filters, and leaves other weights to Adam."""
+    schedule: Literal["cosine", "step", "linear"] = "cosine"
+    """The learning-rate schedule. From halfway, `step` is a tenth and `linear` falls to zero."""
+    generator_lr: PositiveFloat = 1e-3
+    """The generator's peak learning rate. Muon uses five times this."""
+    critic_lr: PositiveFloat = 5e-4
+    """The critic's peak learning rate."""
     least_passthrough_db: NonNegativeFloat = PASSTHROUGH_DB
-    """In choosing the model to keep, each dB that good photographs fall below this costs one."""
+    """The PSNR from their input that good photographs should keep. When the best model is chosen,
+    each dB below this cancels a dB of gain."""
 
-    preset_help: ClassVar = {"ote-gan": "OTE-GAN (Zhu et al. 2023), as published."}
+    preset_help: ClassVar = {
+        "ote-gan": "OTE-GAN (Zhu et al. 2023), as published.",
+        "ott-gan": "OTT-GAN (Wang et al. 2022): OTE-GAN's networks with a squared-error cost.",
+        "cyclegan": "CycleGAN (Zhu et al. 2017).",
+    }
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
-        "ote-gan": {
-            "size": 256,
-            "images": 1_200_000,
-            "ema_halflife": 0,
-            "augment": "full",
-            "generator": "residual",
-            "widths": [80, 128, 176],
-            "depth": 2,
-            "critic_widths": [64, 128, 128, 256, 256, 512, 512],
-            "transport_weight": 40,
-            "colour_weight": 0,
-            "identity_weight": 0,
-            "paired_weight": 0,
-            "optimizer": "rmsprop",
-            "schedule": "step",
-            "generator_lr": 5e-5,
-            "critic_lr": 1e-4,
-            "least_passthrough_db": 0,
+        "ote-gan": _OTE_GAN,
+        "ott-gan": _OTE_GAN | {"transport_cost": "l2", "transport_weight": 1000},
+        "cyclegan": {
+            **_BASELINE,
+            "generator": "cyclegan",
+            "widths": [64, 128, 256],
+            "depth": 9,
+            "critic_widths": [64, 128, 256, 512],
+            "identity_weight": 5,
+            "schedule": "linear",
+            "generator_lr": 2e-4,
+            "critic_lr": 2e-4,
         },
         "cpu": {
-            "size": 128,
-            "images": 14_000,
-            "batch_size": 8,
-            "ema_halflife": 600,
-            "validations": 7,
-            "widths": [16, 32, 48, 64],
+            "images": 12_000,
+            "batch_size": 6,
+            "ema_halflife": 200,
+            "validations": 2,
+            "widths": [32, 48, 64],
             "view": 32,
-            "critic_widths": [8, 16, 32, 64, 64],
-            "generator_lr": 1.5e-3,
-            "critic_lr": 5e-4,
+            "critic_widths": [16, 32, 48, 64],
+            "generator_lr": 2e-3,
+            "critic_lr": 1e-3,
         },
         "smoke": {
             "images": 64,
@@ -120,33 +174,49 @@ class EnhancerConfig(FundusConfig):
             "view": 16,
             "knots": 8,
             "critic_widths": [4, 8, 8],
+            "degraded_copies": 2,
+            "optimizer": "adam",
             "generator_lr": 2e-3,
         },
     }
 
+    @property
+    def variant(self) -> str | None:
+        return "cyclegan" if self.generator == "cyclegan" else None
+
+    def unused_settings(self) -> dict[str, str]:
+        unused: dict[str, str] = {}
+        if not self.paired_weight:
+            unused |= dict.fromkeys(_PAIRED_SETTINGS, "--paired-weight 0")
+            if not self.identity_weight:
+                unused["detail_weight"] = "--paired-weight 0 and --identity-weight 0"
+        cause = f"--generator {self.generator}"
+        return unused | dict.fromkeys(_UNUSED_BY_GENERATOR[self.generator], cause)
+
 
 class DegradeSettings(SetCommand):
-    """Spoil a set's photographs by a seeded model of poor light, blur and artefacts."""
+    """Degrade a set's photographs by a seeded model of poor light, blur and artefacts."""
 
     example = "--data sets/clinic --where quality=good --out sets/degraded"
 
     data: Annotated[Location, Input]
     """The set to degrade."""
-    kind: Literal["standard", "cataract", "blink"] = "standard"
-    """`standard` is the published model. No enhancer is trained on the other two."""
+    kind: Literal["standard", "cataract", "blink", "dim"] = "standard"
+    """`standard` is the published model, which enhancers train on. `cataract` adds haze, `blink`
+    an eyelid's shadow and motion, and `dim` underexposure and floaters."""
     seed: Seed = 0
     """An image's degradation depends only on its id and this seed."""
 
 
-class EnhanceSettings(OtherCohortFlag, PluginSettings, SetCommand):
-    """Apply a trained enhancer to a set, at the set's own size."""
+class EnhanceSettings(ApplySettings):
+    """Apply a trained enhancer to a set or to files of photographs, at their own size."""
 
     example = "runs/enhancer --data sets/clinic --out sets/enhanced"
 
-    run: Annotated[Location, Positional, Input]
+    run: Annotated[RunLocation, Positional, Input]
     """The folder that `train enhancer` wrote."""
-    data: Annotated[Location, Input]
-    """The set to enhance."""
+    strength: Annotated[float, Field(ge=0, le=1), Added(before=1)] = 1
+    """How much of the enhancement to apply, from 0 (the input) to 1 (all of it)."""
 
 
 class EnhancementFlags(OtherCohortFlag):
@@ -154,24 +224,37 @@ class EnhancementFlags(OtherCohortFlag):
 
     input: Annotated[Location | None, Input] = None
     """Enhanced set: the set that was enhanced. Images are paired by id."""
-    quality_grader: Annotated[Location | None, Input] = None
-    """Enhanced set: a run of `train grader`, for the share of rejects that become good."""
-    dr_grader: Annotated[Location | None, Input] = None
+    quality_grader: Annotated[RunLocation | None, Input] = None
+    """Enhanced set: a run of `train grader`, to see how its verdicts on quality move."""
+    dr_grader: Annotated[RunLocation | None, Input] = None
     """Enhanced set: a run of `train grader --target dr_grade`, for the effect on DR grading."""
+    segmenters: Annotated[list[RunLocation], OneOrMany, Input] = []  # noqa: RUF012
+    """Enhanced set: runs of `train segmenter`, for vessel Dice and new lesions (default:
+    builtin:vessels and builtin:lesions, for sets of 256 px or more)."""
+    segment: Annotated[bool, Added(before=True)] = True
+    """Enhanced set: run the segmenters, which take most of the time."""
 
 
 _GUARD = (
-    "on good validation photographs under cataract and blink, which training never uses. It is "
-    f"negative unless undegraded ones come out within {PASSTHROUGH_DB:g} dB"
+    f"It is negative if good photographs come out less than {PASSTHROUGH_DB:g} dB from their "
+    f"input, or if more than {MAX_FALSE_SPOT_SHARE:.0%} of degraded ones gain a red or bright spot"
 )
+_HELD_OUT = "on good validation photographs under cataract and blink, which training never uses"
 ENHANCER = MethodSpec(
     "enhancer",
     EnhancerConfig,
     "hpc_retina.tasks.enhancement.method:EnhancerMethod",
     {
-        "restoration_db": Objective(1, f"the PSNR gained {_GUARD}", idle=0),
-        "restoration_ssim": Objective(1, f"the SSIM gained {_GUARD}", idle=0),
+        "restoration_db": Objective(1, f"the PSNR gained {_HELD_OUT}. {_GUARD}", idle=0),
+        "restoration_ssim": Objective(1, f"the SSIM gained {_HELD_OUT}. {_GUARD}", idle=0),
+        "weakest_restoration": Objective(
+            1,
+            "the least PSNR gain under the four degradations, each as a share of the gain that is "
+            f"wanted for it. {_GUARD}",
+            idle=0,
+        ),
     },
+    variants={"cyclegan": "hpc_retina.tasks.enhancement.cyclegan:CycleGanMethod"},
     fixed_in_search=("size", "target"),
     trade_off=TradeOff(
         "passthrough_db",

@@ -1,10 +1,11 @@
-"""Ways to spoil a good photograph, so that an enhancer can be scored against the original.
+"""Ways to degrade a good photograph, so that an enhancer can be scored against the original.
 
 | Kind | Imitates | Used for |
 |---|---|---|
 | `standard` | uneven light, spots and blur (Shen et al. 2021) | training and scoring |
 | `cataract` | scatter and yellowing in the lens | validation, never training |
 | `blink` | an eyelid's shadow, underexposure, motion and noise | final tests and searches |
+| `dim` | underexposure, floaters and a grey veil | the test for false haemorrhages |
 
 A kind is a table of parameter ranges and a function of (N, 3, S, S) images in [0, 1], their
 (N, 1, S, S) masks and one (N,) tensor per parameter. Lengths and positions are fractions of the
@@ -28,10 +29,13 @@ _PUBLISHED_SIDE = 512
 _LIGHT_GRID = 128
 """Smooth light is drawn at no more than this side and enlarged, to spare camera-size images."""
 _MAX_SPOTS = 10
+_FLOATERS = 4
 
 
 @dataclass(frozen=True)
 class Degradation:
+    """One kind of degradation: the ranges of its parameters, and its effect on images."""
+
     ranges: Mapping[str, tuple[float, float] | range]
     """Each parameter is uniform over an interval, or over a `range` of integers."""
     effect: Callable[[Tensor, Tensor, Parameters], Tensor]
@@ -154,6 +158,16 @@ def _blink(images: Tensor, mask: Tensor, p: Parameters) -> Tensor:
     return exposed + p["noise"] * exposed.sqrt() * torch.from_numpy(np.stack(draws)).to(images)
 
 
+def _dim(images: Tensor, mask: Tensor, p: Parameters) -> Tensor:
+    """Too little light, soft shadows that darken all colours alike, and a grey veil."""
+    light = p["exposure"]
+    for floater in range(_FLOATERS):
+        x, y, sigma = (p[f"floater{floater}_{name}"] for name in ("x", "y", "sigma"))
+        shape = torch.exp(-0.5 * (distance_from(x, y, images.shape[-1]) / sigma).square())
+        light = light * (1 - 0.3 * shape)
+    return images * light + p["veil"]
+
+
 def blur(images: Tensor, sigma: Tensor, width: Tensor, height: Tensor, reach: float) -> Tensor:
     """Filter each image with its own Gaussian, cut off at `width` by `height`.
 
@@ -266,5 +280,21 @@ KINDS = {
             "noise_seed": range(2**20),
         },
         _blink,
+    ),
+    "dim": Degradation(
+        {
+            "exposure": (0.3, 0.6),
+            "veil": (0.02, 0.07),
+            **{
+                f"floater{floater}_{name}": span
+                for floater in range(_FLOATERS)
+                for name, span in (
+                    ("x", (-0.3, 0.3)),
+                    ("y", (-0.3, 0.3)),
+                    ("sigma", (0.012, 0.035)),
+                )
+            },
+        },
+        _dim,
     ),
 }

@@ -1,4 +1,4 @@
-"""`degrade`: a set's photographs, spoilt reproducibly."""
+"""`degrade`: a set's photographs, degraded reproducibly."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ def degrade(**options: Any) -> Path:
 
 @dataclass
 class DegradeJob(DerivedSetJob):
+    """Degrades every photograph of a set, and records the parameters in its row."""
+
     options: DegradeSettings
 
     command = "degrade"

@@ -1,133 +1,142 @@
-"""An enhancement's measures: for one photograph, and over a set with confidence intervals.
+"""What `assess --input` measures in one photograph.
 
-A photograph has three versions, and a measure has a column `<measure>_<version>` for each.
+A photograph has several versions, and a measure has a column `<measure>_<version>` for each.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import pandas as pd
 import torch
+from scipy import ndimage
+from torch import Tensor
 
-from hpc_retina.metrics.bootstrap import by_patient
-from hpc_retina.metrics.classification import Agreement
 from hpc_retina.metrics.fidelity import ms_ssim, psnr, ssim
+from hpc_retina.metrics.segmentation import as_mask, centreline_dice, dice
+from hpc_retina.nn.filters import shrink_field
 from hpc_retina.store.tables import CODES
+from hpc_retina.tasks.enhancement.baselines import BASELINES
+from hpc_retina.tasks.enhancement.inference import as_batch
 from hpc_retina.tasks.enhancement.preservation import Lesions, vessel_auroc
+from hpc_retina.tasks.enhancement.spots import SPOT_SIDE, new_spots, spot_area
+from hpc_retina.tasks.segmentation.model import Segmenter
 
-VERSIONS = ("input", "clahe", "enhanced")
+CHANGED_VERSIONS = (*BASELINES, "enhanced")
+VERSIONS = ("input", *CHANGED_VERSIONS)
+"""`reference`, the clean photograph, is a further version where it is given."""
 GOOD, REJECT = (CODES["quality"].index(name) for name in ("good", "reject"))
-_FIDELITY = {"psnr": psnr, "ssim": ssim, "ms_ssim": ms_ssim}
+FIDELITY = {"psnr": psnr, "ssim": ssim, "ms_ssim": ms_ssim}
+
 _UNCHANGED_DB = 60.0
-"""About what rounding to 8 bits costs. A few exact copies must not lift a mean."""
+"""About what rounding to 8 bits costs. Without this cap, a few exact copies would lift a mean."""
+_SUSPECTED_FROM = 64
+"""A lesion is not new where a segmenter gave this probability, of 255, before enhancement."""
+_EIGHT_NEIGHBOURS = np.ones((3, 3))
 
-Figure = Callable[[np.ndarray], float]
-"""From the images' weights to a number."""
-
-
-def is_lesion(annotation: str) -> bool:
-    return not any(word in annotation for word in ("vessel", "arter", "vein", "disc", "cup", "fov"))
+Row = dict[str, float]
 
 
-def measure_photograph(
-    versions: Mapping[str, np.ndarray], fov: np.ndarray, annotations: Mapping[str, np.ndarray]
-) -> dict[str, float]:
-    """`versions` holds uint8 (S, S, 3) images, and the clean `reference` if there is one."""
-    inside = torch.from_numpy(fov)[None]
+@dataclass(frozen=True)
+class Photograph:
+    """The versions of one photograph, each uint8 (S, S, 3), and its bool (S, S) masks."""
 
-    def tensor(name: str) -> torch.Tensor:
-        return torch.from_numpy(versions[name]).permute(2, 0, 1)[None] / 255
+    versions: Mapping[str, np.ndarray]
+    fov: np.ndarray
+    vessels: np.ndarray | None
+    """The drawn vessels, if there are any."""
+    lesions: Mapping[str, np.ndarray]
+    """The drawn lesions, by name."""
 
-    row = {}
-    for name in VERSIONS:
-        if name != "input":
-            change = psnr(tensor(name), tensor("input"), inside).item()
+    @property
+    def originals(self) -> list[str]:
+        """The versions that show what the eye really has."""
+        return [name for name in ("reference", "input") if name in self.versions]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: as_batch(image, self.fov)[0] for name, image in self.versions.items()}
+
+    @cached_property
+    def _mask(self) -> Tensor:
+        return torch.from_numpy(self.fov)[None, None].float()
+
+    def measure(self) -> Row:
+        """Every measure that needs no model."""
+        row = self._fidelity() | self._lesion_contrast()
+        for name in CHANGED_VERSIONS:
+            for colour, spots in self.new_spots(name).items():
+                row[f"new_{colour}_area_{name}"] = spot_area(spots).item()
+        if self.vessels is not None:
+            areas = vessel_auroc(list(self.versions.values()), self.vessels, self.fov)
+            row |= {f"vessel_auroc_{v}": area for v, area in zip(self.versions, areas, strict=True)}
+        return row
+
+    def new_spots(self, version: str) -> dict[str, Tensor]:
+        """The bool maps of the colour measure, at 256 px or less."""
+        side = min(SPOT_SIDE, len(self.fov))
+        after, mask = shrink_field(self._tensors[version], self._mask, side)
+        before = [shrink_field(self._tensors[v], self._mask, side)[0] for v in self.originals]
+        return new_spots(after, before, mask)
+
+    def _fidelity(self) -> Row:
+        row, images = Row(), self._tensors
+        for name in CHANGED_VERSIONS:
+            change = psnr(images[name], images["input"], self._mask).item()
             row[f"from_input_db_{name}"] = min(change, _UNCHANGED_DB)
-        if "reference" in versions:
-            pair = tensor(name), tensor("reference")
-            row |= {f"{key}_{name}": f(*pair, inside).item() for key, f in _FIDELITY.items()}
-            row[f"whole_frame_psnr_{name}"] = psnr(*pair).item()
-    if "vessels" in annotations:
-        areas = vessel_auroc(list(versions.values()), annotations["vessels"], fov)
-        row |= {f"vessel_auroc_{name}": a for name, a in zip(versions, areas, strict=True)}
-    lesions = {kind: mask for kind, mask in annotations.items() if is_lesion(kind)}
-    for kind, mask in lesions.items():
-        found = Lesions(mask, fov & ~np.any(list(lesions.values()), axis=0))
-        row |= {f"contrast_{kind}_{name}": found.contrast(im) for name, im in versions.items()}
-    return row
+        if "reference" in images:
+            for name in VERSIONS:
+                pair = images[name], images["reference"]
+                row |= {f"{key}_{name}": f(*pair, self._mask).item() for key, f in FIDELITY.items()}
+                row[f"whole_frame_psnr_{name}"] = psnr(*pair).item()
+        return row
 
+    def _lesion_contrast(self) -> Row:
+        row = Row()
+        for kind, mask in self.lesions.items():
+            lesions = Lesions(mask, self.fov & ~np.any(list(self.lesions.values()), axis=0))
+            row |= {f"contrast_{kind}_{v}": lesions.contrast(im) for v, im in self.versions.items()}
+        return row
 
-def lesion_kinds(rows: pd.DataFrame) -> list[str]:
-    columns = (c for c in rows.columns if c.startswith("contrast_") and c.endswith("_input"))
-    return [column.removeprefix("contrast_").removesuffix("_input") for column in columns]
+    def measure_with(self, segmenter: Segmenter) -> Row:
+        """Vessel overlap and new lesions, by what `segmenter` finds in each version."""
+        row, kinds = Row(), segmenter.kinds
+        vessel_names = [name for name, kind in kinds.items() if kind == "vessels"]
+        if vessel_names and (self.vessels is not None or "reference" in self.versions):
+            predicted = self._predict(segmenter, list(self.versions))
+            masks = {
+                version: np.any([as_mask(levels[name]) for name in vessel_names], axis=0)
+                for version, levels in predicted.items()
+            }
+            truth = masks.pop("reference") if self.vessels is None else self.vessels
+            for version, mask in masks.items():
+                row[f"vessel_dice_{version}"] = dice(mask, truth)
+                row[f"centreline_dice_{version}"] = centreline_dice(mask, truth)
+        if "lesion" in kinds.values():
+            for name, regions in self.new_lesions(segmenter).items():
+                row[f"new_{name}_count_enhanced"] = ndimage.label(regions, _EIGHT_NEIGHBOURS)[1]
+        return row
 
+    def new_lesions(self, segmenter: Segmenter) -> dict[str, np.ndarray]:
+        """By name, the enhanced version's lesions that touch none drawn or suspected before."""
+        predicted = self._predict(segmenter, [*self.originals, "enhanced"])
+        names = [name for name, kind in segmenter.kinds.items() if kind == "lesion"]
+        suspected = [
+            predicted[v][name] >= _SUSPECTED_FROM for v in self.originals for name in names
+        ]
+        known = np.any([*suspected, *self.lesions.values()], axis=0)
+        new = {}
+        for name in names:
+            found = as_mask(predicted["enhanced"][name])
+            new[name] = found & ~ndimage.binary_propagation(found & known, _EIGHT_NEIGHBOURS, found)
+        return new
 
-def summarise(rows: pd.DataFrame, dr_classes: Sequence[int | str] = ()) -> dict[str, Any]:
-    """Each measure that `rows` allow: its counts, and an estimate per version and difference."""
-    measures: dict[str, Any] = {}
-
-    def add(name: str, used: pd.DataFrame, figure: Callable[[pd.DataFrame, str], Figure]) -> None:
-        if len(used):
-            versions = VERSIONS[1:] if name.startswith("passthrough") else VERSIONS
-            measures[name] = _estimate(used, {v: figure(used, v) for v in versions})
-
-    def add_mean(name: str, used: pd.DataFrame, column: str) -> None:
-        if f"{column}_enhanced" in used:
-            used = used.dropna(subset=f"{column}_enhanced")
-            add(name, used, lambda table, version: _mean(table[f"{column}_{version}"]))
-
-    good = rows[(rows["quality"] == GOOD) & ~rows["degraded"]]
-    if "graded_enhanced" in rows:
-        rejects = rows[rows["quality"] == REJECT]
-        for name, used in (("converted_ratio", rejects), ("good_stays_good", good)):
-            add(name, used, lambda table, version: _mean(table[f"graded_{version}"] == GOOD))
-    add_mean("passthrough_db", good, "from_input_db")
-    for name in (*_FIDELITY, "whole_frame_psnr", "vessel_auroc"):
-        add_mean(name, rows, name)
-    for kind in lesion_kinds(rows):
-        used = rows.dropna(subset=f"contrast_{kind}_input")
-        for base in ("input", "reference"):
-            if f"contrast_{kind}_{base}" in rows:
-                add(f"{kind}_contrast_of_{base}", used, _kept(f"contrast_{kind}", base))
-    graded = rows[rows["dr_grade"] >= 0]
-    if dr_classes and len(graded):
-        for score in ("accuracy", "kappa", "quadratic_kappa", "auroc"):
-            add(f"dr_{score}", graded, _dr_score(score, dr_classes))
-    return measures
-
-
-def _estimate(rows: pd.DataFrame, figures: Mapping[str, Figure]) -> dict[str, Any]:
-    def statistics(weights: np.ndarray) -> dict[str, float]:
-        values = {version: figure(weights) for version, figure in figures.items()}
-        others = [version for version in values if version != "enhanced"]
-        return values | {f"gain_over_{v}": values["enhanced"] - values[v] for v in others}
-
-    counts = {"images": len(rows), "patients": rows["patient"].nunique()}
-    return {**counts, **by_patient(rows["patient"], statistics)}
-
-
-def _mean(column: pd.Series) -> Figure:
-    values = column.to_numpy(float)
-    return lambda weights: float(values @ weights / weights.sum())
-
-
-def _kept(measure: str, base: str) -> Callable[[pd.DataFrame, str], Figure]:
-    """A ratio of sums: image by image, a lesion with next to no contrast would swamp the rest."""
-
-    def figure(rows: pd.DataFrame, version: str) -> Figure:
-        before = rows[f"{measure}_{base}"].to_numpy(float)
-        after = rows[f"{measure}_{version}"].to_numpy(float) * np.sign(before)
-        return lambda weights: float(after @ weights / (np.abs(before) @ weights or math.nan))
-
-    return figure
-
-
-def _dr_score(score: str, classes: Sequence[int | str]) -> Callable[[pd.DataFrame, str], Figure]:
-    def figure(rows: pd.DataFrame, version: str) -> Figure:
-        odds = rows[[f"p_dr{label}_{version}" for label in classes]].to_numpy(float)
-        agreement = Agreement(rows["dr_grade"].tolist(), odds, classes)
-        return lambda weights: agreement.scores(weights)[score]
-
-    return figure
+    def _predict(
+        self, segmenter: Segmenter, versions: list[str]
+    ) -> dict[str, dict[str, np.ndarray]]:
+        images = np.stack([self.versions[name] for name in versions])
+        predicted = segmenter.predict(images, np.stack([self.fov] * len(versions)))
+        return {
+            version: {name: levels[index] for name, levels in predicted.items()}
+            for index, version in enumerate(versions)
+        }

@@ -1,222 +1,207 @@
-"""Training the enhancer: a Wasserstein critic against the cost of transport (Zhu et al. 2023)."""
+"""Training an optimal-transport enhancer (Zhu et al. 2023).
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+A Wasserstein critic pulls poor photographs towards good ones, and a transport cost holds them near
+their input. Our presets also restore good photographs that are degraded on the fly.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpc_retina.metrics.fidelity import psnr, ssim
-from hpc_retina.nn.augmentation import crop_and_rotate, flip
-from hpc_retina.nn.schedules import cosine, set_learning_rate, step_down
-from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.tasks.enhancement.config import PASSTHROUGH_DB, EnhancerConfig
-from hpc_retina.tasks.enhancement.degradation import KINDS
+from hpc_retina.nn.augmentation import flip
+from hpc_retina.nn.filters import shrink_field
+from hpc_retina.nn.schedules import set_learning_rate
+from hpc_retina.tasks.enhancement.config import DEFAULT_SIZE, EnhancerConfig
 from hpc_retina.tasks.enhancement.losses import (
     TRANSPORT_COSTS,
+    added_redness,
     colour_shift,
+    critic_view,
     gradient_penalty,
     restoration_error,
     vessel_shortfall,
 )
-from hpc_retina.tasks.enhancement.networks import (
-    Critic,
-    Enhancer,
-    RelightingEnhancer,
-    ResidualEnhancer,
-)
-from hpc_retina.tasks.enhancement.pairing import Pairing, select
-from hpc_retina.tasks.enhancement.random_degradation import random_degradation
+from hpc_retina.tasks.enhancement.networks import Critic, ResidualEnhancer
+from hpc_retina.tasks.enhancement.random_degradation import jitter_colour, random_degradation
+from hpc_retina.tasks.enhancement.relighting import RelightingEnhancer, RestoringEnhancer
+from hpc_retina.tasks.enhancement.sharpening import blurred_spectra, deblurring_loss
+from hpc_retina.tasks.enhancement.unpaired import UnpairedMethod
 from hpc_retina.training.data import TrainingData
-from hpc_retina.training.devices import frozen, to_pictures, to_unit
-from hpc_retina.training.method import Method, Sampler
+from hpc_retina.training.devices import frozen
 from hpc_retina.training.step import Losses, Step
 
-_VALIDATION_COUNT, _VALIDATION_BATCH = 256, 8
-_PASSTHROUGH_CAP_DB = 50  # so that a few untouched images cannot hide changes to the rest
-_SLIGHT_FAULT = 0.03
-_VALIDATION_KINDS = {"": "standard", "unseen_": "cataract", "blink_": "blink"}
+_SMALL_ERROR = 0.01
+"""Errors well below this gain little from becoming smaller."""
+_MUON_LR_FACTOR = 5
+
+Masked = tuple[Tensor, Tensor]
+"""Images and their fields of view."""
 
 
-class EnhancerMethod(Method[EnhancerConfig, Enhancer]):
-    models = (RelightingEnhancer, ResidualEnhancer)
-    caption = (
-        "Poor photographs, each above its enhanced version; in the last two rows, good ones, "
-        "which should not change. These are patients' images."
-    )
+class EnhancerMethod(UnpairedMethod):
+    """Trains a generator against a Wasserstein critic with a gradient penalty (WGAN-GP)."""
+
+    models = (RestoringEnhancer, RelightingEnhancer, ResidualEnhancer)
 
     def __init__(self, config: EnhancerConfig, data: TrainingData) -> None:
         super().__init__(config, data)
-        self.pairing = Pairing(config, data.train)
-        shape = config.widths, config.depth, config.attention
-        if config.generator == "residual":
-            self.model = ResidualEnhancer(data.size, *shape)
+        shape = data.size, config.widths, config.depth
+        self.loss_size = data.size
+        """The size at which the critic and the losses see photographs."""
+        if config.generator == "restoring":
+            self.model = RestoringEnhancer(*shape, config.view, config.knots)
+            self.loss_size = self.model.light_size
+        elif config.generator == "relighting":
+            self.model = RelightingEnhancer(*shape, config.attention, config.view, config.knots)
         else:
-            self.model = RelightingEnhancer(data.size, *shape, config.view, config.knots)
-        self.critic = Critic(data.size, config.critic_widths)
+            self.model = ResidualEnhancer(*shape, config.attention)
+        self.critic = Critic(self.loss_size, config.critic_widths)
 
     @classmethod
-    def check(cls, config: EnhancerConfig, data: TrainingData) -> list[str]:
-        notes = Pairing(config, data.train).notes()
-        if len(data.val) and not len(select(data.val, config.target)):
-            notes.append("No val image matches the target, so the last model is kept.")
-        return notes
+    def select_data(
+        cls, config: EnhancerConfig, sets: Sequence[Any]
+    ) -> tuple[TrainingData, list[str]]:
+        if config.generator == "restoring" and config.size is None:
+            size = min(DEFAULT_SIZE, *(images.size for images in sets))
+            config = config.model_copy(update={"size": size})
+        return super().select_data(config, sets)
 
     def make_optimizers(self) -> dict[str, Optimizer]:
-        adam = self.config.optimizer == "adam"
-        make = partial(torch.optim.Adam, fused=True) if adam else torch.optim.RMSprop
-        momenta = [{"betas": (beta, 0.99)} if adam else {} for beta in (0.9, 0.5)]
-        return {
-            "generator": make([{"params": self.model.parameters(), **momenta[0]}]),
-            "critic": make([{"params": self.critic.parameters(), **momenta[1]}]),
-        }
+        optimizers = {"critic": self._optimizer(list(self.critic.parameters()), adam_beta1=0.5)}
+        networks: dict[str, nn.Module] = {"generator": self.model}
+        if isinstance(self.model, RestoringEnhancer):
+            networks = {"generator": self.model.network, "sharpener": self.model.sharpener}
+        for name, network in networks.items():
+            weights = list(network.parameters())
+            if self.config.optimizer == "muon":
+                matrices = {"params": [w for w in weights if w.ndim == 2], "scale": _MUON_LR_FACTOR}
+                muon = torch.optim.Muon([matrices], weight_decay=0.01, momentum=0.9)
+                optimizers[f"{name}_matrices"] = muon
+                weights = [weight for weight in weights if weight.ndim != 2]
+            optimizers[name] = self._optimizer(weights, adam_beta1=0.9)
+        return optimizers
 
-    def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
-        sources, targets = self.pairing.rows(sampler)
-        return {
-            "sources": self.pairing.sources.images(sources),
-            "sources_mask": self.pairing.sources.masks(sources),
-            "targets": self.pairing.targets.images(targets),
-            "targets_mask": self.pairing.targets.masks(targets),
-        }
+    def _optimizer(self, weights: list[nn.Parameter], adam_beta1: float) -> Optimizer:
+        if self.config.optimizer == "rmsprop":
+            return torch.optim.RMSprop(weights)
+        return torch.optim.Adam(weights, betas=(adam_beta1, 0.99), fused=True)
+
+    def _optimizers_of(self, network: str) -> list[Optimizer]:
+        return [each for name, each in self.optimizers.items() if name.startswith(network)]
 
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
         config = self.config
-        decay = (cosine if config.schedule == "cosine" else step_down)(step.progress)
-        set_learning_rate(self.optimizers["generator"], config.generator_lr * decay)
-        set_learning_rate(self.optimizers["critic"], config.critic_lr * decay)
-        poor, poor_mask = self._augmented(batch, "sources", step)
-        good, good_mask = self._augmented(batch, "targets", step)
-        mix = step.uniform(1, 1, 1)
-        spoilt = (
-            random_degradation(good, good_mask, config.standard_share, step)
-            if config.paired_weight
-            else good
-        )
-        enhance = step.once(lambda rows: self.model(poor[rows], poor_mask[rows]))
+        for name, optimizer in self.optimizers.items():
+            lr = config.critic_lr if name == "critic" else config.generator_lr
+            set_learning_rate(optimizer, lr * self.decay(step))
+        full_size_good = self.augmented(batch, "targets", step)
+        poor, poor_mask = shrink_field(*self.augmented(batch, "sources", step), self.loss_size)
+        good, good_mask = shrink_field(*full_size_good, self.loss_size)
+        jittered = jitter_colour(good, config.colour_jitter, step)
+        degraded, clean, clean_mask = self._degraded_copies(good, good_mask, step)
+        mix, copies = step.uniform(1, 1, 1), len(clean) // len(good)
 
-        def discriminator_loss(rows: slice) -> tuple[Tensor, Losses]:
-            return self._critic_loss(good[rows], enhance(rows).detach(), mix[rows])
+        def enhance_rows(rows: slice) -> Sequence[Tensor]:
+            """The enhanced poor, good and degraded photographs."""
+            copy_rows = slice(rows.start * copies, rows.stop * copies)
+            good_rows = rows if config.identity_weight else slice(0)
+            parts = [poor[rows], jittered[good_rows], degraded[copy_rows]]
+            masks = [poor_mask[rows], good_mask[good_rows], clean_mask[copy_rows]]
+            enhanced = self._enhance(torch.cat(parts), torch.cat(masks))
+            return enhanced.split([len(part) for part in parts])
 
-        def enhancing(rows: slice) -> tuple[Tensor, Losses]:
-            moving, moves = self._transport_loss(enhance(rows), poor[rows], poor_mask[rows])
-            keeping, keeps = self._fidelity_loss(good[rows], spoilt[rows], good_mask[rows])
-            return moving + keeping, moves | keeps
+        enhance = step.once(enhance_rows)
 
-        terms = step.update(self.optimizers["critic"], discriminator_loss)
-        return terms | step.update(self.optimizers["generator"], enhancing)
+        def critic_loss(rows: slice) -> tuple[Tensor, Losses]:
+            real = self._critic_input(jittered[rows], good_mask[rows])
+            fake = self._critic_input(enhance(rows)[0].detach(), poor_mask[rows])
+            real_score, fake_score = self.critic(torch.cat([real, fake])).chunk(2)
+            gap = (real_score - fake_score).mean()
+            penalty = gradient_penalty(self.critic, real, fake, mix[rows]).mean()
+            return config.penalty_weight * penalty - gap, {"critic_gap": gap, "penalty": penalty}
 
-    def _critic_loss(self, good: Tensor, enhanced: Tensor, mix: Tensor) -> tuple[Tensor, Losses]:
-        good_score, enhanced_score = self.critic(torch.cat([good, enhanced])).chunk(2)
-        gap = (good_score - enhanced_score).mean()
-        penalty = gradient_penalty(self.critic, good, enhanced, mix).mean()
-        return self.config.penalty_weight * penalty - gap, {"critic_gap": gap, "penalty": penalty}
+        def generator_loss(rows: slice) -> tuple[Tensor, Losses]:
+            enhanced, passed, restored = enhance(rows)
+            terms = self._transport_terms(enhanced, poor[rows], poor_mask[rows])
+            if config.identity_weight:
+                error = restoration_error(passed, jittered[rows], config.detail_weight)
+                terms["identity"] = error.mean()
+            if config.paired_weight:
+                copy_rows = slice(rows.start * copies, rows.stop * copies)
+                terms |= self._paired_terms(restored, clean[copy_rows], clean_mask[copy_rows])
+            with frozen(self.critic):
+                score = self.critic(self._critic_input(enhanced, poor_mask[rows])).mean()
+            return self._weighted_sum(terms) - score, terms
 
-    def _transport_loss(
-        self, enhanced: Tensor, poor: Tensor, mask: Tensor
-    ) -> tuple[Tensor, Losses]:
+        losses = step.update(self.optimizers["critic"], critic_loss)
+        losses |= step.update(self._optimizers_of("generator"), generator_loss)
+        return losses | self._train_sharpener(full_size_good, step)
+
+    def _enhance(self, images: Tensor, mask: Tensor) -> Tensor:
+        if isinstance(self.model, RestoringEnhancer):
+            return self.model.relight(images, mask)
+        return self.model.forward(images, mask)
+
+    def _critic_input(self, images: Tensor, mask: Tensor) -> Tensor:
+        return critic_view(images, mask) if isinstance(self.model, RestoringEnhancer) else images
+
+    def _degraded_copies(
+        self, good: Tensor, mask: Tensor, step: Step
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`degraded_copies` rows for each good photograph: degraded, clean, and the masks."""
         config = self.config
-        terms = {"transport": TRANSPORT_COSTS[config.transport_cost](enhanced, poor).mean()}
-        with frozen(self.critic):
-            loss = config.transport_weight * terms["transport"] - self.critic(enhanced).mean()
-        if config.colour_weight:
-            terms["colour"] = colour_shift(enhanced, poor, mask).mean()
-            loss = loss + config.colour_weight * terms["colour"]
-        return loss, terms
-
-    def _fidelity_loss(self, good: Tensor, spoilt: Tensor, mask: Tensor) -> tuple[Tensor, Losses]:
-        """Good photographs should pass unchanged, and come back from being spoilt."""
-        config, loss, terms = self.config, good.new_zeros(()), Losses()
-        error = partial(restoration_error, originals=good, detail_weight=config.detail_weight)
-        if config.identity_weight:
-            terms["identity"] = error(self.model(good, mask)).mean()
-            loss = loss + config.identity_weight * terms["identity"]
-        if config.paired_weight:
-            restored = self.model(spoilt, mask)
-            # As a share of the fault, or heavy faults would pay for harm to slight ones.
-            terms["paired"] = (error(restored) / (error(spoilt) + _SLIGHT_FAULT)).mean()
-            terms["vessels"] = vessel_shortfall(restored, good, mask).mean()
-            paired = terms["paired"] + config.vessel_weight * terms["vessels"]
-            loss = loss + config.paired_weight * paired
-        return loss, terms
-
-    def _augmented(
-        self, batch: Mapping[str, Tensor], side: str, step: Step
-    ) -> tuple[Tensor, Tensor]:
-        planes = torch.cat([to_unit(batch[side]), batch[f"{side}_mask"].float()], dim=1)
-        if self.config.augment != "none":
+        if not config.paired_weight:
+            return good[:0], good[:0], mask[:0]
+        copies = config.degraded_copies
+        share = slice(step.share.start * copies, step.share.stop * copies)
+        step = replace(step, batch_size=step.batch_size * copies, share=share)
+        planes = torch.cat([good, mask], dim=1).repeat_interleave(copies, dim=0)
+        if config.augment != "none":
             planes = flip(planes, step)
-        if self.config.augment == "full":
-            planes = crop_and_rotate(planes, step)
-        mask = (planes[:, 3:] > 0.5).float()
-        return planes[:, :3] * mask, mask
+        clean, mask = jitter_colour(planes[:, :3], config.colour_jitter, step), planes[:, 3:]
+        return random_degradation(clean, mask, config.standard_share, step), clean, mask
 
-    def validate(self, model: Enhancer) -> dict[str, float]:
-        """Gains on degraded good photographs, and how little the undegraded ones change."""
-        scores = defaultdict(list)
-        for good, mask, ids in _batches(select(self.data.val, self.config.target), model.device):
-            passthrough = psnr(model(good, mask), good, mask).clamp_max(_PASSTHROUGH_CAP_DB)
-            scores["passthrough_db"].append(passthrough)
-            for prefix, kind_name in _VALIDATION_KINDS.items():
-                kind = KINDS[kind_name]
-                degraded = kind(good, mask, kind.seeded(ids, 0, model.device))
-                degraded = (degraded * 255).round() / 255
-                enhanced = model(degraded, mask)
-                for name, measure in (("gain_db", psnr), ("ssim_gain", ssim)):
-                    gain = measure(enhanced, good, mask) - measure(degraded, good, mask)
-                    scores[prefix + name].append(gain)
-        means = {name: torch.cat(values).mean().item() for name, values in scores.items()}
-        return means | _restoration(means) if means else {}
+    def _transport_terms(self, enhanced: Tensor, poor: Tensor, mask: Tensor) -> Losses:
+        terms = {"transport": TRANSPORT_COSTS[self.config.transport_cost](enhanced, poor).mean()}
+        if self.config.colour_weight:
+            terms["colour"] = colour_shift(enhanced, poor, mask).mean()
+        return terms
 
-    def score(self, measures: Mapping[str, float]) -> float | None:
-        if not measures:
-            return None
-        shortfall = max(0.0, self.config.least_passthrough_db - measures["passthrough_db"])
-        return shortfall - (measures["gain_db"] + measures["unseen_gain_db"]) / 2
+    def _paired_terms(self, restored: Tensor, clean: Tensor, mask: Tensor) -> Losses:
+        # A logarithm, as in PSNR. Otherwise gains on heavy faults would outweigh harm to others.
+        error = restoration_error(restored, clean, self.config.detail_weight)
+        terms = {"paired": (error / _SMALL_ERROR).log1p().mean()}
+        if self.config.vessel_weight:
+            terms["vessels"] = vessel_shortfall(restored, clean, mask).mean()
+        if self.config.redness_weight:
+            terms["redness"] = added_redness(restored, clean, mask).mean()
+        return terms
 
-    def samples(self, model: Enhancer) -> np.ndarray:
-        rows = []
-        for where, first in (
-            (self.config.source, 0),
-            (self.config.source, 8),
-            (self.config.target, 0),
-        ):
-            pool = select(self.data.val, where) or select(self.data.train, where)
-            chosen = np.arange(first, first + 8) % len(pool)
-            images = to_unit(pool.images(chosen), model.device)
-            rows += [images, model(images, torch.as_tensor(pool.masks(chosen)).to(images))]
-        return to_pictures(torch.cat(rows))
+    def _weighted_sum(self, terms: Losses) -> Tensor:
+        config = self.config
+        weights = {
+            "transport": config.transport_weight,
+            "colour": config.colour_weight,
+            "identity": config.identity_weight,
+            "paired": config.paired_weight,
+            "vessels": config.paired_weight * config.vessel_weight,
+            "redness": config.paired_weight * config.redness_weight,
+        }
+        return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
 
+    def _train_sharpener(self, good: Masked, step: Step) -> Losses:
+        if not isinstance(self.model, RestoringEnhancer):
+            return {}
+        loss_of = partial(deblurring_loss, self.model.sharpener)
+        blurred, sharp = blurred_spectra(*good, step)
 
-def _restoration(measures: Mapping[str, float]) -> dict[str, float]:
-    """What a search raises: the gain under the two degradations that training never uses.
+        def sharpener_loss(rows: slice) -> tuple[Tensor, Losses]:
+            loss = loss_of(blurred[rows], sharp[rows]).mean()
+            return loss, {"deblurring": loss}
 
-    An identity map scores 0, and invented detail only adds error. A model that alters good
-    photographs scores below 0 whatever its gain.
-    """
-    decibels, similarity = (
-        (measures[f"unseen_{name}"] + measures[f"blink_{name}"]) / 2
-        for name in ("gain_db", "ssim_gain")
-    )
-    shortfall = PASSTHROUGH_DB - measures["passthrough_db"]
-
-    def guarded(gain: float) -> float:
-        return gain if shortfall <= 0 else min(gain, 0) - shortfall
-
-    return {
-        "held_out_gain_db": decibels,
-        "restoration_db": guarded(decibels),
-        "restoration_ssim": guarded(similarity),
-    }
-
-
-def _batches(
-    pool: ImageDataset, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor, list[str]]]:
-    for rows in pool.spread(_VALIDATION_COUNT, _VALIDATION_BATCH):
-        images = to_unit(pool.images(rows), device)
-        mask = torch.as_tensor(pool.masks(rows)).to(images)
-        yield images * mask, mask, list(pool.table["id"].iloc[rows])
+        return step.update(self._optimizers_of("sharpener"), sharpener_loss)

@@ -13,17 +13,21 @@ from hpc_retina.training.method import Sampler
 _FEW_TARGETS = 5
 
 
-def select(pool: ImageDataset, where: Mapping[str, Sequence[str]]) -> ImageDataset:
-    return pool.subset(matches(pool.table, where))
+def select(dataset: ImageDataset, where: Mapping[str, Sequence[str]]) -> ImageDataset:
+    """The rows of `dataset` that match a filter."""
+    return dataset.subset(matches(dataset.table, where))
 
 
 class Pairing:
-    """A source whose grade is unknown, or has no target, is paired with any target."""
+    """Draws poor sources, each with a good target of its DR grade.
+
+    A source whose grade is unknown, or has no target, is paired with any target.
+    """
 
     def __init__(self, config: EnhancerConfig, train: ImageDataset) -> None:
         self.sources, self.targets = select(train, config.source), select(train, config.target)
-        for side, pool in (("source", self.sources), ("target", self.targets)):
-            if not len(pool):
+        for side, dataset in (("source", self.sources), ("target", self.targets)):
+            if not len(dataset):
                 raise UserError(
                     f"No train image matches the {side}, {describe_where(getattr(config, side))}.\n"
                     "Ingest with quality labels, or give two sets: "

@@ -26,7 +26,7 @@ class Lesions:
         self._numbers = np.intersect1d(self._rings, np.arange(1, count + 1))
 
     def contrast(self, image: np.ndarray) -> float:
-        """Lesion minus ring in grey levels, as the mean over lesions; NaN where there is none."""
+        """The mean of lesion less ring, in grey levels of green; NaN without a lesion."""
         if not len(self._numbers):
             return math.nan
         inside, around = (

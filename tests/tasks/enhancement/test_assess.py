@@ -6,6 +6,10 @@ from scipy import ndimage
 from support import altered_set, encoded, images_of, json_of, table_of, write_files
 
 from hpc_retina import UserError, assess, degrade, enhance, grade, ingest, open_set
+from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.tasks.enhancement.baselines import flat_field
+from hpc_retina.tasks.enhancement.measures import Photograph
+from hpc_retina.tasks.enhancement.verdicts import judge_change
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +56,9 @@ def test_graders_give_what_grade_gives_whatever_the_workers(data, trained, tmp_p
     converted = pd.read_csv(grades / "grades.csv")["predicted"] == 0
     ratio = one["measures"]["converted_ratio"]
     assert (ratio["images"], ratio["enhanced"]["value"]) == (len(converted), converted.mean())
+    assert one["measures"]["graded_good"]["images"] == one["images"]
+    assert any("The quality grader's verdict improved for" in line for line in one["summary"])
+    assert {"referable_dr_auroc", "healthy_called_diseased"} < one["measures"].keys()
     scores = json_of(grade(graders["dr_grader"], data=data, out=tmp_path / "d") / "metrics.json")
     for name, estimate in scores["scores"].items():
         assert one["measures"][f"dr_{name}"]["input"] == pytest.approx(estimate)
@@ -93,3 +100,70 @@ def test_sets_that_do_not_belong_together_are_refused(chain, trained, tmp_path):
     ]:
         with pytest.raises(UserError, match=cause):
             assess(assessed, out=tmp_path / "out", **options)
+
+
+def test_an_enhancer_that_paints_red_spots_is_called_harmful_and_shown(marked, trained, tmp_path):
+    def paint(image):
+        image = image.copy()
+        image[60:66, 40:46, 1] //= 2
+        return image
+
+    painted = altered_set(marked, paint, tmp_path / "painted", {"split": ["test"]})
+    out = assess(painted, input=marked, segmenters=trained("segmenter"), out=tmp_path / "out")
+    metrics = json_of(out / "metrics.json")
+    assert metrics["measures"]["new_red_spots"]["enhanced"]["value"] == 1
+    assert metrics["measures"]["new_red_spots"]["flat_field"]["value"] == 0
+    assert "vessel_dice" in metrics["measures"]
+    page = (out / "report.html").read_text()
+    assert "harms</th><td>A share of 1.000" in page
+    assert "Possible false lesions" in page
+
+
+class ThresholdSegmenter:
+    """Takes pixels without green for vessels, and pixels without blue for lesions."""
+
+    def __init__(self):
+        self.kinds = {"vessels": "vessels", "haemorrhages": "lesion"}
+
+    def predict(self, images, fields):
+        return {"vessels": 255 - images[..., 1], "haemorrhages": 255 - images[..., 2]}
+
+
+def test_dice_is_against_the_clean_segmentation_and_only_new_lesions_count():
+    clean = np.full((32, 32, 3), 255, np.uint8)
+    clean[5, 2:22, 1] = 0
+    clean[10:12, 10:12, 2] = 0
+    degraded, enhanced = clean.copy(), clean.copy()
+    degraded[5, 12:, 1] = 255
+    enhanced[10:14, 10:14, 2] = 0  # a real lesion that has grown
+    enhanced[20:22, 20:22, 2] = enhanced[26, 26, 2] = 0
+    versions = {"reference": clean, "input": degraded, "enhanced": enhanced}
+    row = Photograph(versions, np.ones((32, 32), bool), None, {}).measure_with(ThresholdSegmenter())
+    assert (row["vessel_dice_input"], row["vessel_dice_enhanced"]) == (pytest.approx(2 / 3), 1)
+    assert row["centreline_dice_input"] == pytest.approx(2 / 3)
+    assert row["new_haemorrhages_count_enhanced"] == 2
+
+
+@pytest.mark.parametrize(
+    ("value", "low", "high", "judgement"),
+    [
+        (-0.01, -0.02, -0.005, "safe"),
+        (0.05, 0.04, 0.06, "safe"),
+        (0.5, 0.1, 0.9, "helps"),
+        (-0.5, -0.9, -0.1, "harms"),
+        (0.3, -0.3, 0.9, "unclear"),
+        (3.0, None, None, "unclear"),
+    ],
+)
+def test_a_verdict_needs_a_change_that_is_both_sure_and_large(value, low, high, judgement):
+    assert judge_change({"value": value, "low": low, "high": high}, 0.2) == judgement
+    if low is not None:  # the same, for a measure where less is better
+        assert judge_change({"value": -value, "low": -high, "high": -low}, -0.2) == judgement
+
+
+def test_a_flat_field_evens_out_a_ramp_of_light():
+    fov = phantom(0, 96, "left").fov
+    ramp = np.linspace(60, 180, 96).astype(np.uint8)[:, None, None] * fov[..., None].repeat(3, 2)
+    corrected = flat_field(ramp, fov)
+    assert corrected[fov].std() < ramp[fov].std() / 4
+    assert corrected[fov].mean() == pytest.approx(ramp[fov].mean(), abs=3)

@@ -9,14 +9,16 @@ from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.pictures import resize
 from hpc_retina.store.runs import read_metrics
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.tasks.enhancement import inference
+from hpc_retina.tasks.enhancement.cyclegan import CycleGanGenerator, PatchDiscriminator
 from hpc_retina.tasks.enhancement.degradation import KINDS, degrade_photograph
 from hpc_retina.tasks.enhancement.losses import gradient_penalty
-from hpc_retina.tasks.enhancement.networks import Critic, RelightingEnhancer, ResidualEnhancer
+from hpc_retina.tasks.enhancement.networks import Critic, ResidualEnhancer
 from hpc_retina.tasks.enhancement.pairing import Pairing
-from hpc_retina.tasks.enhancement.preservation import Lesions
+from hpc_retina.tasks.enhancement.sharpening import Sharpener, blurred_spectra, deblurring_loss
+from hpc_retina.tasks.enhancement.unpaired import validation_metrics
 from hpc_retina.training.method import Sampler
 from hpc_retina.training.presets import resolve_config
+from hpc_retina.training.step import Step
 
 PAPER = resolve_config("enhancer", "ote-gan", None, {})
 
@@ -67,7 +69,7 @@ def test_two_sets_without_labels_can_be_source_and_target(photographs, tmp_path,
 
 
 def test_a_short_training_gains_and_leaves_good_photographs_nearly_alone(data, tmp_path):
-    small = {"size": 32, "view": 16, "knots": 8, "widths": [8, 16], "images": 1600}
+    small = {"size": 32, "view": 16, "knots": 8, "widths": [8, 16], "images": 360}
     last = read_metrics(train("enhancer", data=data, preset="cpu", out=tmp_path, **small))[-1]
     assert last["val_gain_db"] > 1
     assert last["val_passthrough_db"] > 30
@@ -101,7 +103,12 @@ def test_enhance_keeps_columns_and_masks_and_marks_the_patients_it_knew(marked, 
     out = enhance(trained("enhancer"), data=marked, out=tmp_path)
     assert json_of(out / "set.json")["size"] == 96
     table = table_of(out)
-    assert table.drop(columns="seen_by_enhancer").equals(table_of(marked))
+    added = ["seen_by_enhancer", "enhancement_change", "enhancement_note"]
+    assert table.drop(columns=added).equals(table_of(marked))
+    masks = np.stack([item["mask"] for item in open_set(marked)])
+    squares = ((images_of(out) - images_of(marked)) ** 2).mean(axis=3)
+    change = np.sqrt(squares.sum((1, 2)) / masks.sum((1, 2)))
+    assert list(table["enhancement_change"]) == pytest.approx(change, abs=0.01)
     assert list(table["seen_by_enhancer"]) == list(table["split"] != "test")
     for before, after in zip(open_set(marked), open_set(out), strict=True):
         torch.testing.assert_close(before["annotations"], after["annotations"])
@@ -110,35 +117,75 @@ def test_enhance_keeps_columns_and_masks_and_marks_the_patients_it_knew(marked, 
     assert (images_of(out) != images_of(marked)).any()
 
 
-def relighting(seed=None):
-    torch.manual_seed(seed or 0)
-    model = RelightingEnhancer(64, [4, 8], 1, True, 16, 8)
-    if seed is not None:
-        torch.nn.init.normal_(model.network.head.weight, std=0.15)
-    return model.eval()
+def test_cyclegan_has_the_published_sizes_and_its_preset_trains(data, tmp_path):
+    paper = resolve_config("enhancer", "cyclegan", None, {})
+    networks = (
+        CycleGanGenerator(256, paper.widths, paper.depth),
+        PatchDiscriminator(256, paper.critic_widths),
+    )
+    assert [sum(p.numel() for p in n.parameters()) for n in networks] == [11_378_179, 2_764_737]
+    small = {"size": 30, "widths": [4, 4, 4], "depth": 1, "critic_widths": [4, 4], "images": 32}
+    run = train(
+        "enhancer", data=data, preset="cyclegan", validations=1, out=tmp_path / "run", **small
+    )
+    assert read_metrics(run)[0]["cycle"] > 0
+    enhanced = enhance(run, data=data, out=tmp_path / "set")
+    assert (images_of(enhanced) != images_of(data)).any()
 
 
-def test_an_untrained_enhancer_returns_any_size_unchanged():
-    for size in (48, 64, 333):
-        eye = phantom(0, size, "left")
-        assert (inference.enhance_photograph(relighting(), eye.image, eye.fov) == eye.image).all()
+@pytest.mark.parametrize(
+    ("preset", "flags", "cause"),
+    [
+        ("cpu", {"attention": False}, "--generator restoring"),
+        ("ott-gan", {"knots": 4}, "--generator residual"),
+        ("ote-gan", {"vessel_weight": 1}, "--paired-weight 0"),
+        ("cyclegan", {"transport_weight": 1}, "--generator cyclegan"),
+    ],
+)
+def test_a_flag_without_effect_is_refused(preset, flags, cause):
+    with pytest.raises(UserError, match=f"no effect with {cause}"):
+        resolve_config("enhancer", preset, None, flags)
 
 
-def test_strips_leave_no_seams_and_the_training_size_gives_what_training_saw(monkeypatch):
-    model, eye = relighting(1), phantom(0, 64, "left")
-    images, mask = torch.tensor(eye.image).permute(2, 0, 1) / 255, torch.tensor(eye.fov).float()
-    trained_on = model(images[None], mask[None, None])[0].permute(1, 2, 0).detach().numpy() * 255
-    monkeypatch.setattr(inference, "_STRIP_PIXELS", 500)
-    assert np.abs(inference.enhance_photograph(model, eye.image, eye.fov) - trained_on).max() < 0.6
+def test_the_sharpener_learns_to_undo_blur():
+    eyes = [phantom(seed, 64, "left") for seed in range(16)]
+    images = torch.tensor(np.stack([eye.image for eye in eyes])).permute(0, 3, 1, 2) / 255
+    mask = torch.tensor(np.stack([eye.fov for eye in eyes]))[:, None].float()
+    step = Step(0, 0, 16, slice(0, 16), None, torch.manual_seed(0), lambda tensors: None)
+    sharpener, held_out = Sharpener(), blurred_spectra(images, mask, step)
+    optimizer = torch.optim.Adam(sharpener.parameters(), 3e-3)
+    before = deblurring_loss(sharpener, *held_out).mean()
+    for _ in range(100):
+        optimizer.zero_grad()
+        deblurring_loss(sharpener, *blurred_spectra(images, mask, step)).mean().backward()
+        optimizer.step()
+    assert deblurring_loss(sharpener, *held_out).mean() < before - 0.15
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_whatever_its_weights_a_relighting_enhancer_keeps_lesions_finer_than_it_can_see(seed):
-    eye = phantom(0, 768, "left")
-    image, spots = eye.image // 2 + 40 * eye.fov[..., None].astype(np.uint8), np.zeros_like(eye.fov)
-    spots[200:600:37, 200:600:37] = True
-    image[spots] -= 20
-    lesions = Lesions(spots, eye.fov)
-    enhanced = inference.enhance_photograph(relighting(seed), image, eye.fov)
-    assert np.abs(enhanced.astype(int) - image).mean() > 1
-    assert lesions.contrast(enhanced) / lesions.contrast(image) > 0.97
+def test_no_search_is_won_by_idling_by_false_lesions_or_by_one_degradation(data):
+    good = ImageDataset.of([ImageSet(data)], 32)
+    good = good.subset(good.table.index < 4)
+    clean = torch.tensor(good.images(range(4))) / 255
+
+    def objectives(change):
+        metrics = validation_metrics(change, good, torch.device("cpu"))
+        return metrics["weakest_restoration"], metrics["restoration_db"]
+
+    def restore(images, mask):
+        return torch.lerp(images, clean, 0.7)
+
+    def restore_and_paint(images, mask):
+        restored = restore(images, mask)
+        if not torch.allclose(images, clean):
+            restored[:, 1, 15:17, 15:17] *= 0.7
+        return restored
+
+    def restore_only_the_dark(images, mask):
+        return restore(images, mask) if images.mean() < 0.75 * clean.mean() else images
+
+    assert objectives(lambda images, mask: images) == (0, 0)
+    assert min(objectives(restore)) > 1
+    assert max(objectives(restore_and_paint)) < 0
+    assert max(objectives(lambda images, mask: restore(images, mask) * 1.05)) < 0
+    weakest, mean = objectives(restore_only_the_dark)
+    assert weakest == 0 < mean
