@@ -1,6 +1,6 @@
 """How the quality flag treats held-out scans: as they are, with painted lesions, and ruined.
 
-    python benchmarks/oct_flags.py DATA OUT rathke|cpu
+    python benchmarks/oct_flags.py DATA OUT rathke|cpu [SUBJECT...]
 
 Uses the folds of oct_accuracy.py, and trains those that OUT lacks.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from oct_accuracy import DUKE_COLUMNS, duke_folds, trained
+from oct_accuracy import DUKE_COLUMNS, duke_folds
 from oct_lesions import painted_scans
 
 from hpc_retina import load_model
@@ -48,10 +48,10 @@ def outcome(found, thickness):
     return "right" if error_um <= TOLERANCE_UM else "wrong"
 
 
-def main(data, out, preset):
+def main(data, out, preset, *subjects):
     rng, clean, painted, ruined = np.random.default_rng(0), [], [], []
-    for name, scans in duke_folds(data, out):
-        model = load_model(trained(scans, preset, out / f"{name}-{preset}")[0])
+    for _, scans, run, _ in duke_folds(data, out, preset, *subjects):
+        model = load_model(run)
         tested = VolumeSet(scans, {"split": ["test"]})
         volume = tested.volume(tested.table.index[0])
         found = model.segment(volume)
@@ -75,4 +75,4 @@ def main(data, out, preset):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute(), sys.argv[3])
+    main(Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute(), *sys.argv[3:])

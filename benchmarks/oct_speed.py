@@ -1,4 +1,4 @@
-"""Time for one 496 x 768 B-scan beside the dense form.
+"""Time for a B-scan with all its checks, and the published model beside its dense form.
 
     python benchmarks/oct_speed.py DATA OUT
 
@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from oct_accuracy import duke_folds, quietly, trained
+from oct_accuracy import DRUSEN_SPACING, duke_folds, quietly, read_mat
 
 from hpc_retina import load_model
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.oct_layers.published import load_published
+from hpc_retina.training.devices import keep_freed_memory
 
 
 def timed(function, *arguments):
@@ -56,15 +57,10 @@ def dense(model, bscan):
     return history[-1].numpy(), len(history)
 
 
-def one_scan(name, model, volumes):
-    scans = [
-        volumes.scan(position, scan)
-        for position, count in volumes.table["scans"].items()
-        for scan in range(count)
-    ]
-    model.segment(scans[0])  # factors the prior, once for a whole job
-    seconds = [timed(model.segment, scan)[1] for scan in scans * math.ceil(5 / len(scans))]
-    print(f"{name}: median {np.median(seconds):.3f} s, at most {max(seconds):.3f} s", flush=True)
+def per_scan(name, model, bscans, **spacing):
+    model.segment(bscans[0], **spacing)  # factors the prior, once for a whole job
+    _, seconds = timed(lambda: model.segment(bscans, **spacing))
+    print(f"{name}: {seconds / len(bscans):.3f} s for each {bscans.shape[1:]} B-scan", flush=True)
 
 
 @torch.no_grad()
@@ -77,16 +73,15 @@ def beside_dense(model, circle):
 def main(data, out):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    name, scans = next(duke_folds(data, out))
-    runs = {
-        preset: trained(scans, preset, out / f"{name}-{preset}")[0] for preset in ("rathke", "cpu")
-    }
-    for preset, run in runs.items():
-        one_scan(preset, load_model(run), VolumeSet(scans, {"split": ["test", "val"]}))
+    keep_freed_memory()  # as `segment` does
+    bscans, _ = read_mat(data / "bonn_drusen" / "volume.mat")
+    for preset in ("rathke", "cpu"):
+        _, _, run, _ = next(duke_folds(data, out, preset))
+        per_scan(preset, load_model(run), bscans, **DRUSEN_SPACING)
     folder = data / "rathke_circular"
     circles = VolumeSet(quietly("ingest", folder, dataset="rathke-circular", out=out / "circle"))
     published = load_published(folder / "model2D.mat")
-    one_scan("model2D.mat", published, circles)
+    per_scan("model2D.mat", published, circles.volume(0).bscans.repeat(5, axis=0))
     beside_dense(published, circles.volume(0))
 
 

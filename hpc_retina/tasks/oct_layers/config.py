@@ -34,8 +34,9 @@ class LayersConfig(MethodConfig):
     appearance: Literal["network", "patches"] = "network"
     """The appearance model, which finds boundaries in the image: a U-Net, or the Gaussian patch
     model of Rathke et al., which is fitted in one step."""
-    column_step: Annotated[int, Field(ge=1, le=16)] = 4
-    """Boundaries are sought in every so many columns, and interpolated between them."""
+    column_step: Annotated[int, Field(ge=1, le=16)] | None = None
+    """Boundaries are sought in every so many columns, and interpolated between them (default: 4,
+    or less for scans of under 448 columns)."""
     coupling: Annotated[float, Field(ge=0.001, le=10)] = 0.3
     """How strongly the shape prior pulls each column (the paper's alpha). Lower values follow the
     image more, and are slower."""
@@ -85,6 +86,7 @@ class LayersConfig(MethodConfig):
             "batch_size": 4,
             "ema_halflife": 0,
             "validations": 2,
+            "column_step": 4,
             "modes": 4,
             "width": 8,
             "depth": 2,

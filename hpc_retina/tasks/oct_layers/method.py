@@ -40,6 +40,8 @@ _VALIDATION_SCANS = 48
 _CALIBRATION_SCANS = 48
 _SAMPLE_SCANS = 8
 
+_SOUGHT_COLUMNS = 128
+_MAX_DEFAULT_STEP = 4
 _CACHED_SCANS = 256
 _SAMPLE_PX = 256
 _PATCHES_PER_CLASS = 50
@@ -62,6 +64,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         self.dataset = dataset = data.train
         # A straight scan may have the disc on either side, and often does not say which.
         self.mirrors = (1,) if dataset.geometry.family == "circular" else (1, -1)
+        self.column_step = _column_step(config, data)
         self._shape_rows, drawn = self._shapes()
         self._rarity = rarity(drawn[:: len(self.mirrors)]).cumsum()
         prior = shape_prior.fit_prior(drawn, config.modes)
@@ -71,7 +74,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         spec = {
             "geometry": asdict(dataset.geometry),
             "boundary_names": dataset.boundary_names,
-            "column_step": config.column_step,
+            "column_step": self.column_step,
             "coupling": config.coupling,
             "rank": prior.modes.shape[2],
         }
@@ -102,10 +105,11 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
 
     @classmethod
     def check(cls, config: LayersConfig, data: TrainingData[ScanDataset]) -> list[str]:
-        if (columns := data.train.geometry.columns) < 8 * config.column_step:
+        columns, step = data.train.geometry.columns, _column_step(config, data)
+        if columns < 8 * step:
             raise UserError(
-                f"Scans of {columns} columns are too narrow for --column-step "
-                f"{config.column_step}.\nLower it to {columns // 8} or less."
+                f"Scans of {columns} columns are too narrow for --column-step {step}.\n"
+                f"Lower it to {columns // 8} or less."
             )
         simulates = config.appearance == "network" and config.lesion_share
         if simulates and not {"ILM", "BM"} <= set(data.train.boundary_names):
@@ -123,7 +127,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
             frame = frame_of(scan.geometry, dataset.geometry)
             lines = np.full((len(scan.boundaries), dataset.geometry.columns), np.nan)
             lines[:, frame.first : frame.first + frame.columns] = frame.lines(scan.boundaries)
-            views = [lines[:, ::way][:, :: self.config.column_step] for way in self.mirrors]
+            views = [lines[:, ::way][:, :: self.column_step] for way in self.mirrors]
             if all(np.isfinite(view).any() for view in views):
                 rows.append(row)
                 shapes += views
@@ -177,7 +181,7 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         return {"images": np.stack(images), "targets": np.stack(targets)}
 
     def _crop(self, row: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        step, focus = self.config.column_step, None
+        step, focus = self.column_step, None
         if rng.random() < _RARE_CROPS:
             place = int(np.searchsorted(self._rarity, rng.random() * self._rarity[-1]))
             index, column = divmod(place, self.model.mean.shape[1])
@@ -265,6 +269,15 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
                 for scan, result in _segmented(model, dataset, _SAMPLE_SCANS)
             ]
         )
+
+
+def _column_step(config: LayersConfig, data: TrainingData[ScanDataset]) -> int:
+    """As given, or else the parent's, whose network depends on it, or else to suit the width."""
+    if config.column_step:
+        return config.column_step
+    if data.parent:
+        return int(read_tensors(data.parent.path / MODEL, "model")[1]["spec"]["column_step"])
+    return min(max(round(data.train.geometry.columns / _SOUGHT_COLUMNS), 1), _MAX_DEFAULT_STEP)
 
 
 def _segmented(

@@ -193,21 +193,15 @@ class LayerModel(Model, ABC):
             labelled = ~labelled
         seen = seen_points(image, lines, names, labelled.any(axis=0), frame)
         evidence = quality_control.scan_evidence(lines, seen, labelled, frame.rows)
-        rows, spread_um = lines.rows.copy(), lines.spread * frame.axial_um
+        rows = lines.rows
         if self.geometry.family != "circular":
-            bottom = names.index("BM") if "BM" in names else -1
-            ends = [0, bottom]
+            ends = [0, names.index("BM") if "BM" in names else -1]
+            spread_um = lines.spread[ends] * frame.axial_um
             evidence.faults.extend(
-                quality_control.centre_faults(
-                    spread_um[ends], seen[ends], labelled[ends], frame.pitch_um
-                )
+                quality_control.centre_faults(spread_um, seen[ends], labelled[ends], frame.pitch_um)
             )
             if "BM" in names:
-                depth_um = bruchs_membrane.smoothed(
-                    rows[bottom] * frame.axial_um, spread_um[bottom], seen[bottom], frame.pitch_um
-                )
-                rows[bottom] = depth_um / frame.axial_um
-                rows = np.maximum.accumulate(rows, axis=0)
+                rows = _with_smooth_bm(lines, seen, names.index("BM"), frame)
         scale = self.default_uncertainty_scale * self.spec["uncertainty_correction"]
         return SegmentedScan(*frame.restored(rows, scale * lines.spread, seen), evidence)
 
@@ -224,6 +218,14 @@ class LayerModel(Model, ABC):
         both = torch.stack([phi[..., ::every], self._sparse_appearance(image.flip(0), every)])
         upright, turned = inference.fit_anywhere(both, every).tolist()
         return bool(turned > upright + _UPSIDE_DOWN_MARGIN)
+
+
+def _with_smooth_bm(lines: Lines, seen: np.ndarray, bm: int, frame: Frame) -> np.ndarray:
+    depth_um, spread_um = lines.rows[bm] * frame.axial_um, lines.spread[bm] * frame.axial_um
+    smooth_um = bruchs_membrane.smoothed(depth_um, spread_um, seen[bm], frame.pitch_um)
+    rows = lines.rows.copy()
+    rows[bm] = smooth_um / frame.axial_um
+    return np.maximum.accumulate(rows, axis=0)
 
 
 def _arrays(posterior: Columns) -> np.ndarray:
