@@ -33,7 +33,7 @@ def as_volume(scans: Scans, pattern: Pattern, spacing: Spacing) -> Volume:
         pattern=scans["pattern"],
         bscans=_stored_pixels(scans["bscans"]),
         spacing=_known(Spacing(*(scans[name] for name in Spacing._fields))),
-        order=scans.get("order", ""),
+        order=scans["order"],
         laterality=scans["laterality"],
     )
 

@@ -10,12 +10,16 @@ from hypothesis import strategies as st
 from scan_sets import small_scan, write_scans
 from support import json_of, write_files
 
-from hpc_retina import UserError, ingest, load_model, open_set, segment, train
+from hpc_retina import UserError, assess, ingest, load_model, open_set, segment, train
 from hpc_retina.phantoms.oct import BOUNDARIES, Eye
 from hpc_retina.store.volumes import Spacing, VolumeSet
+from hpc_retina.tasks.oct_layers.config import LayersConfig
+from hpc_retina.tasks.oct_layers.data import select_scans
 from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable, frame_of
+from hpc_retina.tasks.oct_layers.method import LayersMethod
 from hpc_retina.tasks.oct_layers.segment import SegmentLayersJob
 from hpc_retina.tasks.segmentation.config import SegmentSettings
+from hpc_retina.training.method import Sampler
 
 NEW = Eye(100)
 
@@ -156,6 +160,27 @@ def test_a_loaded_model_segments_an_item_of_open_set_and_a_plain_array(runs, tmp
             model.segment(bad)
 
 
+def test_columns_without_signal_lower_the_measured_share(runs, tmp_path):
+    scan = small_scan(NEW)
+    dark = replace(scan, id="dark", bscans=scan.bscans * (np.arange(64) >= 8))
+    data = write_scans(tmp_path / "data", [scan, dark])
+    found = segment(runs["network"], data=data, out=tmp_path / "found", workers=1)
+    table = pd.read_csv(assess(found, out=tmp_path / "results", workers=1) / "thickness.csv")
+    shares = table[table["layer"] == "ILM to BM"].set_index("id")["measured_share"]
+    assert shares[scan.id] == 1 and 0.7 < shares["dark"] <= 56 / 64
+
+
+def test_lesion_share_puts_lesions_into_the_training_crops(scans):
+    data, _ = select_scans([VolumeSet(scans)])
+
+    def thickest(share):
+        config = LayersConfig(modes=2, width=2, depth=1, lesion_share=share)
+        targets = LayersMethod(config, data).batch(Sampler(0, range(48)))["targets"]
+        return np.where(targets[:, 6:].min(axis=1) > 0, targets[:, 7] - targets[:, 6], 0).max()
+
+    assert thickest(1) > 1.5 * thickest(0)  # drusen and detachments part the RPE from BM
+
+
 @pytest.mark.parametrize("flags", [{"lr": 0.1}, {"lesion_share": 0.5}, {"windows": 8}])
 def test_a_setting_that_rathke_ignores_is_refused(scans, flags, tmp_path):
     with pytest.raises(UserError, match="has no effect"):
@@ -215,6 +240,8 @@ def test_circles_are_learnt_from_mixed_and_partial_labels(tmp_path):
         columns = (angles % 360 * 64 / 360).round().astype(int)
         turned = replace(circle, bscans=circle.bscans[..., columns], order=order)
         np.testing.assert_array_equal(model.segment(turned).boundaries, lines[..., columns])
+    item = open_set(write_scans(tmp_path / "turned", [turned]))[0]
+    np.testing.assert_allclose(model.segment(item).boundaries, lines[..., columns], atol=1e-3)
 
 
 def test_two_boundaries_in_one_volume_without_val_are_enough(tmp_path):
@@ -224,7 +251,8 @@ def test_two_boundaries_in_one_volume_without_val_are_enough(tmp_path):
     run = train("layers", data=data, preset="rathke", out=tmp_path / "run")
     assert json_of(run / "run.json")["validation"] == {}
     scan = small_scan(NEW)
-    assert np.abs(load_model(run).segment(scan).boundaries - scan.boundaries[:, ::7]).mean() < 2
+    scan = replace(scan, boundaries=scan.boundaries[:, ::7], boundary_names=("ILM", "BM"))
+    assert error_px(load_model(run), scan) < 2
 
 
 def test_data_that_cannot_make_one_model_is_refused(scans, tmp_path):
