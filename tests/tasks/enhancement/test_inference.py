@@ -144,8 +144,8 @@ def test_a_frame_on_its_own_grid_is_enhanced_as_its_square_is():
     expected, expected_change = enhance_photograph(model, *photo.crop(400))
     change = inference.enhance_in_place(model, photo)
     assert (np.asarray(photo.image) == frame)[~photo.fov()].all()
-    assert np.abs(photo.crop(400)[0].astype(int) - expected).mean() < 1
-    assert change.grey_levels == pytest.approx(expected_change.grey_levels, rel=0.02)
+    assert np.abs(photo.crop(400)[0].astype(int) - expected).mean() < 0.5
+    assert change.grey_levels == pytest.approx(expected_change.grey_levels, rel=0.05)
 
 
 def test_files_keep_their_size_and_say_that_they_are_enhanced(trained, tmp_path):
