@@ -109,7 +109,7 @@ class ExportJob(ArrayJob):
             return export_is_whole(manifest, count_by_folder(archive.namelist()))
 
     def prepare(self) -> None:
-        if not self.zipped:  # pictures are written in place, so it is unfinished until they all are
+        if not self.zipped:  # it is unfinished until every missing file is back
             (self.out / EXPORT).unlink(missing_ok=True)
 
     def plan(self) -> list[str]:
@@ -128,9 +128,7 @@ class ExportJob(ArrayJob):
             for name, content in self._files(int(path.stem)):
                 part.writestr(name, content if self.zipped else b"")
                 if not self.zipped:
-                    file = self.out / os.fsdecode(name.encode())  # UTF-8 in any locale
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    file.write_bytes(content)
+                    _write_if_missing(self.out / os.fsdecode(name.encode()), content)  # as UTF-8
 
     def _files(self, shard: int) -> Files:
         source, masks = self.source, self.options.masks
@@ -158,7 +156,8 @@ class ExportJob(ArrayJob):
 
     def finish(self, recipe: Recipe) -> None:
         listing = self.out / f"{self.source.noun}.csv"
-        write_csv(listing, self.table.pieces(self.options.nifti))
+        if not listing.exists():
+            write_csv(listing, self.table.pieces(self.options.nifti))
         origin = synthetic_origin(self.source.manifest)
         manifest = {
             "kind": "export",
@@ -201,6 +200,13 @@ class ExportJob(ArrayJob):
             f"{self.options.out}: {manifest['count']:,} {what}, listed in {noun}.csv.",
             *synthetic_notes(synthetic_origin(self.source.manifest)),
         ]
+
+
+def _write_if_missing(file: Path, content: bytes) -> None:
+    """A file that is there is kept, since users edit exported masks and boundaries."""
+    if not (file.exists() and file.stat().st_size):
+        with atomic_write(file, sync=False) as scratch:
+            scratch.write_bytes(content)
 
 
 def _image_files(source: ImageSet, position: int, row: Any, name: str, masks: bool) -> Files:

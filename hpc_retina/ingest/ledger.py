@@ -60,7 +60,8 @@ class Ledger:
         if not (folder / LEDGER).is_file():
             return None
         stored = read_versioned(folder / LEDGER, "ledger")
-        ledger = cls(**stored | {"batches": [Batch(**batch) for batch in stored["batches"]]})
+        stored["batches"] = [Batch(**batch) for batch in stored["batches"]]
+        ledger = cls(**stored)
         return ledger if ledger.batches[0].finished or any(folder.glob("shards/*.h5")) else None
 
     def write(self, folder: Path) -> None:

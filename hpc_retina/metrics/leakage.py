@@ -96,8 +96,8 @@ class SeenPatients:
         for start in range(0, len(images.shards), _SHARDS_AT_ONCE):
             shards = range(len(images.shards))[start : start + _SHARDS_AT_ONCE]
             tables = [images.all_rows(shard).filter(items=_IDENTIFYING) for shard in shards]
-            if any(map(len, tables)):
-                self._finder.search(pd.concat(filter(len, tables)))
+            if tables := [table for table in tables if len(table)]:
+                self._finder.search(pd.concat(tables))
 
     def among(self, table: pd.DataFrame) -> NDArray[np.bool_]:
         """Which of these rows of the set no score may include."""

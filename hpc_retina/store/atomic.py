@@ -26,17 +26,19 @@ def check_may_write(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, *, exclusive: bool = False, sync: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds.
 
-    With `exclusive`, raise FileExistsError instead of replacing a file.
+    With `exclusive`, raise FileExistsError instead of replacing a file. Without `sync` it is
+    quicker, but a node that dies may leave an empty file.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())  # a node that dies must not leave a name without its bytes
+        if sync:
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
         check_may_write(path)
         (os.link if exclusive else os.replace)(scratch, path)
     finally:

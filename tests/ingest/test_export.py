@@ -124,8 +124,10 @@ def test_an_export_whose_files_are_gone_is_not_finished(clinic, tmp_path, gone):
     assert status(tmp_path)[0].state == "unfinished" or not gone.startswith("images")
     with pytest.raises(UserError, match="Repeat"):
         verify(tmp_path)
+    edited = next(file for file in files() if file.suffix == ".png")
+    edited.write_text("corrected by hand")
     export(clinic, masks=True, out=tmp_path)
-    assert files() == whole
+    assert files() == whole and edited.read_text() == "corrected by hand"
 
 
 def test_a_file_name_stays_text_in_a_spreadsheet(tmp_path):
