@@ -19,7 +19,7 @@ def package(run: Path, folder: Path) -> None:
     (folder / _SEEN).parent.mkdir(parents=True, exist_ok=True)
     for name in _COPIED:
         shutil.copyfile(run / name, folder / name)
-    seen = json.loads((run / _SEEN).read_text()) | {"patients": []}
+    seen = json.loads((run / _SEEN).read_text()) | {"patients": [], "cohorts": {}}
     (folder / _SEEN).write_text(json.dumps(seen, indent=1) + "\n")
 
 

@@ -42,7 +42,7 @@ class SegmentLayersJob(SetJob):
 
     @cached_property
     def source(self) -> VolumeSet:
-        return VolumeSet(self.options.data, self.options.where).require("volumes")
+        return VolumeSet(self.options.set_path, self.options.where).require("volumes")
 
     @property
     def _published(self) -> bool:
@@ -70,7 +70,8 @@ class SegmentLayersJob(SetJob):
         return SeenPatients(self.source, self.runs, self.options.other_cohort)
 
     def upstream(self) -> list[Path]:
-        return [self.options.data] if self._published else [self.options.run, self.options.data]
+        data = self.options.set_path
+        return [data] if self._published else [self.options.run, data]
 
     def inputs(self) -> dict[str, Any]:
         self._require_a_suitable_volume()

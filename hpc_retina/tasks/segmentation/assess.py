@@ -18,9 +18,9 @@ from hpc_retina.report.wording import interval, title
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.tables import write_csv
 from hpc_retina.tasks.assessment.config import AssessSettings
+from hpc_retina.tasks.segmentation.config import SEEN_BY_SEGMENTER
 from hpc_retina.tasks.segmentation.image_measures import measure_masks
 from hpc_retina.tasks.segmentation.report import write_segmentation_report
-from hpc_retina.tasks.segmentation.segment import SEEN_BY_SEGMENTER
 from hpc_retina.tasks.segmentation.vessel_measures import EMPTY_REASONS
 
 _IDENTIFYING = ("id", "source", "patient", "patient_known", "split", "laterality")

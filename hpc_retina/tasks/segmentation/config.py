@@ -1,14 +1,18 @@
 """The settings of `train segmenter` and `segment`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from hpc_retina.builtin import RunLocation
-from hpc_retina.config.base import Input, Location, OneOrMany, Positional
+from hpc_retina.config.base import Input, OneOrMany, Positional
 from hpc_retina.config.method import FundusConfig, MethodSpec, Objective
-from hpc_retina.config.placement import OtherCohortFlag, PluginSettings, SetCommand
+from hpc_retina.tasks.apply_config import ApplySettings
+
+SEEN_BY_SEGMENTER = "seen_by_segmenter"
+"""The column that marks the patients whom a segmenter was trained or validated on."""
 
 
 class SegmenterConfig(FundusConfig):
@@ -99,13 +103,17 @@ SEGMENTER = MethodSpec(
 )
 
 
-class SegmentSettings(OtherCohortFlag, PluginSettings, SetCommand):
+class SegmentSettings(ApplySettings):
     """Find vessels, lesions or the disc in photographs, or the layer boundaries in OCT scans."""
 
-    example = "builtin:vessels --data sets/clinic --out sets/segmented"
+    example = "builtin:vessels --files photos --out masks"
 
     run: Annotated[RunLocation, Positional, Input]
     """For photographs: builtin:vessels, builtin:lesions or a run of `train segmenter`. For OCT: a
     run of `train layers`, or the path of Rathke's model2D.mat for circular scans."""
-    data: Annotated[Location, Input]
-    """The set to segment."""
+
+    @property
+    def set_path(self) -> Path:
+        """--data, for the jobs that read a set."""
+        assert self.data
+        return self.data

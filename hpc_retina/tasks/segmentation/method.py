@@ -41,6 +41,7 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
     """Trains a U-Net on every mask that a photograph has, and leaves out those that it lacks."""
 
     models = (Segmenter,)
+    batch_in_one_process = True
     caption = (
         "Photographs, and below them their masks: white where predicted and drawn, red where only "
         "predicted, green where only drawn. These are patients' images."

@@ -5,20 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from hpc_retina.cluster.launch import launch
+from hpc_retina.ingest.sources import Entry
+from hpc_retina.metrics.leakage import run_notes
 from hpc_retina.registry import resolve
 from hpc_retina.store.formats import read_versioned
 from hpc_retina.store.manifests import SET, read_recipe
 from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs
-from hpc_retina.tasks.segmentation.config import SegmentSettings
+from hpc_retina.tasks.files import FilesJob, Row
+from hpc_retina.tasks.segmentation.config import SEEN_BY_SEGMENTER, SegmentSettings
 from hpc_retina.tasks.segmentation.model import Segmenter
+from hpc_retina.tasks.source_photograph import SourceFile
 
-SEEN_BY_SEGMENTER = "seen_by_segmenter"
+_MASK_BYTES = 100_000
 
 
 def segment(run: str | Path, **options: Any) -> Path:
-    """Segment the set `data` into the set `out`. Keywords are the command's flags."""
+    """Segment a set, or files of photographs, into `out`. Keywords are the command's flags."""
     checked = SegmentSettings.check({"run": run, **options})
-    if _is_for_oct(checked.run, checked.data):
+    if checked.files:
+        return launch(SegmentFilesJob(checked))
+    if _is_for_oct(checked.run, checked.set_path):
         return launch(resolve("tasks.oct_layers.segment:SegmentLayersJob")(checked))
     return launch(SegmentPhotographsJob(checked))
 
@@ -52,7 +58,7 @@ class SegmentPhotographsJob(AppliesRun[Segmenter], DerivedSetJob):
 
     def plan(self) -> list[str]:
         seeking = f"Seeking {', '.join(self.model.masks)} at {self.model.size} px."
-        return [*super().plan(), seeking, *self.run.seen_notes()]
+        return [*super().plan(), seeking, *run_notes([self.run], self.options.other_cohort)]
 
     def summary(self) -> list[str]:
         lines, size = super().summary(), self.model.size
@@ -69,3 +75,23 @@ class SegmentPhotographsJob(AppliesRun[Segmenter], DerivedSetJob):
             seen = seen | batch.rows[SEEN_BY_SEGMENTER].to_numpy(bool)
         predictions = self.model_on_device.predict(batch.images, batch.masks)
         return Outputs(predictions=predictions, columns={SEEN_BY_SEGMENTER: seen.tolist()})
+
+
+@dataclass
+class SegmentFilesJob(FilesJob[Segmenter]):
+    """Writes each mask of each photograph as a PNG file on the photograph's own pixel grid."""
+
+    options: SegmentSettings
+
+    command = "segment"
+    capability = Segmenter
+
+    def output_bytes(self, entry: Entry) -> int:
+        return _MASK_BYTES * len(self.model.masks)
+
+    def process(self, photo: SourceFile) -> Row:
+        model = self.model_on_device
+        image, field = photo.crop(model.size)
+        for name, (levels,) in model.predict(image[None], field[None]).items():
+            photo.write_mask(name, levels)
+        return {}

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import json_of, training_data
 
 import hpc_retina
@@ -81,6 +82,14 @@ def test_a_second_model_adds_its_masks_to_those_of_the_first(segmented, trained,
     first = segmented.table.index[segmented.table["split"] == "test"][0]
     assert np.array_equal(again.prediction("vessels", 0), segmented.prediction("vessels", first))
     assert as_mask(again.prediction("lesions", 0))[again.mask(0)].mean() > 0.9
+
+
+def test_files_give_the_masks_of_a_set_on_their_own_grid(segmented, trained, marked, tmp_path):
+    source = marked.parent / "phantom000_left.png"
+    out = hpc_retina.segment(trained("segmenter"), files=source, out=tmp_path)
+    written = np.asarray(Image.open(out / "vessels" / source.name))
+    assert (written.shape, set(written.ravel())) == ((104, 104), {0, 255})
+    assert dice(written[4:-4, 4:-4] > 0, as_mask(segmented.prediction("vessels", 0))) > 0.85
 
 
 def test_a_prediction_depends_neither_on_the_batch_nor_much_on_the_stored_size(trained, marked):
