@@ -15,12 +15,12 @@ def assign_splits(catalogue: Catalogue, parts: Sequence[Part], earlier: EarlierS
     patients: dict[object, list[Item]] = defaultdict(list)
     for item in catalogue.items:
         patients[item.labels.get("patient") or item.fallback.patient or item.entry].append(item)
-    stated = any("split" in item.labels for item in catalogue.items)
-    for items in patients.values() if stated else ():
+    for items in patients.values():
         _share_stated_split(items)
     by_folder = all(part.split_by_folder and not part.split for part in parts)
-    if by_folder and not stated:
-        _split_by_folder(catalogue, list(patients.values()), earlier.began_without_splits)
+    rest = [items for items in patients.values() if not any("split" in i.labels for i in items)]
+    if by_folder and rest:
+        _split_by_folder(catalogue, rest, earlier.began_without_splits)
 
 
 def _share_stated_split(items: Sequence[Item]) -> None:

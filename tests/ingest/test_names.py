@@ -69,6 +69,7 @@ def test_an_appended_spelling_joins_the_patient_that_the_set_has(tmp_path):
 
 def test_folders_give_the_split_and_named_groups_give_columns(column):
     assert column("split", FOLDERS) == ["train", "train", "val", "test"]
+    assert column("split", FOLDERS, "image,split\na,val") == ["val", "train", "val", "test"]
     assert column("split", FOLDERS, split_by_folder=False) == [None] * 4
     pattern = r"(?P<dr_grade>[^/]+)/(?P<shot>[^/]+)$"
     assert column("dr_grade", FOLDERS, pattern=pattern) == [1, 0, 3, 1]
