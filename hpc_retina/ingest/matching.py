@@ -16,7 +16,7 @@ from hpc_retina.ingest.label_tables import (
 )
 from hpc_retina.ingest.labels import apply_labels, read_name
 from hpc_retina.ingest.masks import pair_masks
-from hpc_retina.ingest.names import pattern_groups
+from hpc_retina.ingest.names import guess_patient_and_eye, pattern_groups, split_of_folder
 from hpc_retina.ingest.oct.formats import DICOM_SUFFIXES, SCAN_SUFFIXES
 from hpc_retina.ingest.patients import assign_patients
 from hpc_retina.ingest.recipes import Part
@@ -33,6 +33,8 @@ def make_catalogue(
 ) -> Catalogue:
     """Catalogue the listed files. `given` are the tables of --labels."""
     earlier = earlier or EarlierSet()
+    if earlier.first_rules:
+        parts = [_with_last_headings(part) for part in parts]
     catalogue = Catalogue(skipped=list(listing.skipped), noun=noun)
     tables = _match_parts(catalogue, listing, given, parts, earlier.first_rules)
     for part in parts:
@@ -44,7 +46,29 @@ def make_catalogue(
     apply_labels(catalogue, tables, parts, earlier)
     assign_patients(catalogue, from_names, tables, earlier)
     assign_splits(catalogue, parts, earlier)
+    if earlier.first_rules:
+        _note_what_first_rules_miss(catalogue)
     return catalogue
+
+
+def _with_last_headings(part: Part) -> Part:
+    """Under the first rules, the last heading that was given for a column was its only one."""
+    return part.model_copy(update={"columns": {n: own[-1:] for n, own in part.columns.items()}})
+
+
+def _note_what_first_rules_miss(catalogue: Catalogue) -> None:
+    missed = [
+        item.entry.name
+        for item in catalogue.items
+        if ("patient" not in item.labels and guess_patient_and_eye(item.entry).patient)
+        or ("split" not in item.labels and split_of_folder(item.entry) == "test")
+    ]
+    if missed:
+        catalogue.notes.append(
+            "Files whose name gives a patient, or whose folder a split, that this set was begun "
+            f"without reading: {len(missed):,} (first: {missed[0]}). To have them read, ingest "
+            "into a new --out."
+        )
 
 
 def _match_parts(
