@@ -8,5 +8,5 @@ visible=${CUDA_VISIBLE_DEVICES:-0}
 export CUDA_VISIBLE_DEVICES=${visible%%,*} # several would be given several workers, under Ray
 failed=0
 python -m pytest -q "$root/tests/training/test_devices.py" || failed=1
-python "$root/benchmarks/speed" "$1" --rows steps batches gpus generate "${@:2}"
+python "$root/benchmarks/speed" "$1" --rows steps batches generate "${@:2}"
 exit $failed

@@ -10,9 +10,9 @@ import platform
 import sys
 from pathlib import Path
 
+import commands
 import reading
 import steps
-import sweeps
 import torch
 import training
 from inputs import Inputs
@@ -21,14 +21,15 @@ from timing import DISAGREEMENTS
 ROWS = {
     "ingest": reading.ingest,
     "batches": reading.batches,
+    "loader": reading.resizing_loader,
     "steps": steps.steps,
-    "gpus": steps.many_gpus,
+    "bfloat16": steps.bfloat16,
     "quality": training.quality,
     "ray": training.ray,
-    "generate": sweeps.generate,
-    "assess": sweeps.assess,
-    "start": sweeps.start,
-    "tenfold": sweeps.tenfold,
+    "generate": commands.generate,
+    "assess": commands.assess,
+    "start": commands.start,
+    "tenfold": commands.tenfold,
 }
 
 

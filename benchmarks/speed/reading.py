@@ -1,5 +1,6 @@
 """From camera files to shards, and from shards to batches."""
 
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -20,7 +22,8 @@ from hpc_retina.ingest.fundus.crop import crop_photograph, find_field
 from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.training import loader
-from hpc_retina.training.devices import prefetch
+from hpc_retina.training.devices import pick_device, prefetch
+from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import TrainingLoop
 from hpc_retina.training.method import Sampler
 
@@ -76,14 +79,14 @@ class PngFiles(Dataset[torch.Tensor]):
 
 
 def batches(inputs: Inputs) -> None:
-    pool = ImageDataset.of([ImageSet(inputs.large)], SIDE)
+    dataset = ImageDataset.of([ImageSet(inputs.large)], SIDE)
     folder = quietly("export", inputs.large, out=inputs.out / f"{inputs.large.name}-png")
-    files = PngFiles([folder / "images" / f"{name}.png" for name in pool.table["id"]])
-    steps = range(len(pool) // BATCH)
+    files = PngFiles([folder / "images" / f"{name}.png" for name in dataset.table["id"]])
+    steps = range(len(dataset) // BATCH)
 
     def read(step: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = Sampler(0, range(step * BATCH, (step + 1) * BATCH)).rows(len(pool))
-        return pool.images(rows), pool.masks(rows)
+        rows = Sampler(0, range(step * BATCH, (step + 1) * BATCH)).rows(len(dataset))
+        return dataset.images(rows), dataset.masks(rows)
 
     reader = ThreadPoolExecutor(1)
     works = {
@@ -95,7 +98,7 @@ def batches(inputs: Inputs) -> None:
     plain_us, our_us = (1e6 * np.median(one) / len(steps) / BATCH for one in times.values())
     detail = f"{our_us:.0f} µs an image with its mask, against {plain_us:.0f}; one reader each."
     report("Shuffled batches", times["plain"] / times["ours"], detail, least=10)
-    gap = pool.pictures(range(BATCH)) != next(iter(DataLoader(files, BATCH))).numpy()
+    gap = dataset.pictures(range(BATCH)) != next(iter(DataLoader(files, BATCH))).numpy()
     check("Pixels that differ from the PNG files'", gap.sum(), 0)
     presets = (("enhancer", "default"), ("gan", "default" if GPU else "cpu"))
     for method, preset in presets:
@@ -104,6 +107,30 @@ def batches(inputs: Inputs) -> None:
         report(
             f"% of a step spent waiting, {method} {preset}", 100 * shares, "Not compiled.", most=3
         )
+
+
+def resizing_loader(inputs: Inputs) -> None:
+    """Images a second from a 512 px set reduced to 256 px, by two DataLoader workers."""
+    options = {"size": 512, "out": inputs.out / "odir512"}
+    dataset = ImageDataset.of(
+        [ImageSet(quietly("ingest", inputs.real("fundus/odir"), **options))], SIDE
+    )
+
+    def batch(sampler: Sampler) -> dict[str, np.ndarray]:
+        rows = sampler.rows(len(dataset))
+        return {"images": dataset.images(rows), "masks": dataset.masks(rows)}
+
+    config = SimpleNamespace(batch_size=BATCH, seed=0)
+    method = SimpleNamespace(config=config, batch=batch, batch_in_one_process=False)
+    steps, worker = range(100), DistributedContext(pick_device())
+
+    def read() -> None:
+        for _ in loader.batches(method, worker, steps, workers=2):
+            pass
+
+    times = race(3, {"": read}, lambda: sum(os.times()[:4]))[""]  # this process and its workers
+    rates = 2 * len(steps) * BATCH / times
+    report("Images a second on two cores, 512 to 256 px", rates, "From CPU time.", least=1500)
 
 
 def _waiting(loop: TrainingLoop, steps: int) -> Iterator[float]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cache
@@ -30,11 +31,6 @@ from hpc_retina.training.state import TrainState
 DEVICE = pick_device()
 BATCH = 16 if GPU else 2
 ROUNDS, REPEATS = (5, 5) if GPU else (3, 1)
-
-# What the estimate assumes.
-SUSTAINED_FLOPS, MIN_STEP_S = 1e14, 0.03
-LINKS = {8: (150e9, 5e-6), 64: (12e9, 10e-6)}
-"""GPUs: bytes a second and latency of the slowest link, NVLink or 100 Gb/s InfiniBand."""
 
 
 def loop_of(inputs: Inputs, method: str, preset: str, **options: Any) -> TrainingLoop:
@@ -95,6 +91,7 @@ def _gradient(network: torch.nn.Module) -> Tensor:
 def steps(inputs: Inputs) -> None:
     # The critic stands still, or its one step and the plain loop's two would part them.
     still = {"augment": "none", "critic_lr": 1e-30}
+    still |= {} if GPU else {"precision": "float32"}
     variants = {"ote-gan": ("ote-gan", still), "default": ("default", {})}
     if GPU:
         variants |= {
@@ -167,23 +164,26 @@ def _flops(inputs: Inputs, method: str, preset: str) -> float:
     return count.flops / 2
 
 
-def many_gpus(inputs: Inputs) -> None:
-    """An estimate: each GPU keeps its batch, and a ring all-reduce follows each backward pass."""
-    for method, preset in (("enhancer", "default"), ("enhancer", "ote-gan"), ("gan", "default")):
-        flops = _flops(inputs, method, preset)
-        with closing(loop_of(inputs, method, preset, compile=False)) as loop:
-            size, updates = loop.config.batch_size, len(loop.method.optimizers)
-            gradient_bytes = sum(weight.nbytes for weight in loop.method.parameters())
-            step_s = max(size * flops / SUSTAINED_FLOPS, MIN_STEP_S)
-            if GPU:
-                batch = first_batch(loop)
-                step_s = np.median(race(9, {"": lambda: loop.step(batch)})[""])  # noqa: B023
-        speeds = []
-        for gpus, (bandwidth, latency_s) in LINKS.items():
-            ring_s = 2 * (gpus - 1) * (gradient_bytes / gpus / bandwidth + updates * latency_s)
-            speeds.append(f"{gpus * step_s / (step_s + ring_s):.1f}x on {gpus} GPUs")
-        print(
-            f"Estimate, {method} {preset}: {gradient_bytes / 1e6:.0f} MB of gradients, "
-            f"{flops / 1e9:.0f} GFLOP an image, {'uncompiled' if GPU else 'assumed'} step of "
-            f"{1000 * step_s:.0f} ms at batch {size}: {', '.join(speeds)}."
-        )
+def bfloat16(inputs: Inputs) -> None:
+    """The `cpu` presets' steps in bfloat16 beside float32, in CPU time."""
+    for method in ("gan", "enhancer"):
+        with ExitStack() as stack:
+            loops = [
+                stack.enter_context(closing(loop_of(inputs, method, "cpu", precision=precision)))
+                for precision in ("float32", "bfloat16")
+            ]
+            batch, gradients = first_batch(loops[0]), []
+            for loop in loops:
+                loop.step(batch)
+                gradients.append(_gradient(loop.method.model))
+
+            def eight_steps(loop: TrainingLoop) -> Callable[[], object]:
+                """One in eight of a GAN's steps has the penalty, in float32."""
+                return lambda: [loop.step(batch) for _ in range(8)]  # noqa: B023
+
+            works = {str(loop.precision): eight_steps(loop) for loop in loops}
+            times = race(3, works, time.process_time)
+        detail = f"{np.median(times['bfloat16']) / 8:.3g} s a step."
+        report(f"bfloat16, `cpu` {method}", times["float32"] / times["bfloat16"], detail)
+        gap = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+        check("The generator's gradient, relative error", gap.item(), 0.15)

@@ -16,17 +16,21 @@ GPU = torch.cuda.is_available()
 DISAGREEMENTS: list[str] = []
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
     wait = torch.cuda.synchronize if GPU else lambda: None
     wait()
-    start = time.perf_counter()
+    start = clock()
     work()
     wait()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def race(rounds: int, works: Mapping[str, Callable[[], object]]) -> dict[str, np.ndarray]:
-    times = np.array([[seconds(work) for work in works.values()] for _ in range(rounds)])
+def race(
+    rounds: int,
+    works: Mapping[str, Callable[[], object]],
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, np.ndarray]:
+    times = np.array([[seconds(work, clock) for work in works.values()] for _ in range(rounds)])
     return dict(zip(works, times.T, strict=True))
 
 

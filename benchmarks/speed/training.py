@@ -21,14 +21,14 @@ FLAGS = () if GPU else ("--batch-size", 4)  # or `ote-gan` would take a dozen st
 ONE_WORKER_UNDER_RAY = """
 import sys
 from hpc_retina.cli.main import main
-from hpc_retina.cluster import gangs, launch
+from hpc_retina.cluster import distributed_jobs as jobs, launch
 
-def under_ray(order, gang):
-    node = gangs.Node(order.private, gangs.local_resources(uses_torch=True), 1)
-    assert gangs._supervise(order, gang, node, lambda: False, 60, None) == "complete"
-    order.finish(gang)
+def under_ray(context, job):
+    node = jobs.Node(context.private, context.logs, jobs.local_resources(uses_torch=True), 1)
+    assert jobs._supervise(context, job, node, lambda: False, 60, None) == "complete"
+    context.finish(job)
 
-launch.run_gang_locally = under_ray
+launch.run_distributed_locally = under_ray
 sys.exit(main(sys.argv[1:]))
 """
 

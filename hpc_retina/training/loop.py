@@ -96,6 +96,7 @@ class TrainingLoop:
             say(f"Resuming at {self.images_seen:,} images.")
         elif distributed.is_main:
             self.writer.save(state)  # this fixes the length of the learning-rate schedules
+            self.writer.wait()
         self.noise = torch.Generator(distributed.device)
         self.sync_batch_norm = batch_norm.synchronise_if_needed(
             self.method, distributed, self.config.batch_size, runtime.micro_batch

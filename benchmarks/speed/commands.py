@@ -1,4 +1,4 @@
-"""Sweeps: `generate` and `assess` beside their baselines, and all at ten times the data."""
+"""Whole commands: `generate` and `assess` beside baselines, and all at ten times the data."""
 
 import json
 import shutil
@@ -21,12 +21,11 @@ from hpc_retina.training.devices import pick_device
 
 # Times the command once its modules are imported, which would hide its growth.
 MEASURED = """
-import importlib, sys, time
+import sys, time, hpc_retina
 from hpc_retina.cli.main import main
-for module in sys.argv[1].split():
-    importlib.import_module("hpc_retina.jobs." + module)
+getattr(hpc_retina, sys.argv[1])
 start = time.perf_counter()
-assert main(sys.argv[2:]) == 0
+assert main(sys.argv[1:]) == 0
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(time.perf_counter() - start, peak.split()[1])
 """
@@ -42,7 +41,7 @@ def generate(inputs: Inputs) -> None:
 
 @torch.no_grad()
 def _generate(inputs: Inputs, run: Path, preset: str, count: int) -> None:
-    model = load_model(run).to(pick_device(exact=True))  # the arithmetic that `generate` uses
+    model = load_model(run).to(pick_device(exact=True))  # the precision that `generate` uses
 
     def bare(size: int, images: int) -> None:
         labels = torch.zeros(size, dtype=torch.long, device=DEVICE)
@@ -122,8 +121,8 @@ def tenfold(inputs: Inputs) -> None:
                 (out / kind).mkdir(parents=True)
                 for number, file in enumerate(files[::every]):
                     shutil.copyfile(file, out / kind / f"Subject_{number}{file.suffix}")
-            for row, (modules, words) in _sweeps(models, len(photographs) // every).items():
-                line = [sys.executable, "-c", MEASURED, modules, *map(str, words)]
+            for row, words in _commands(models, len(photographs) // every).items():
+                line = [sys.executable, "-c", MEASURED, *map(str, words)]
                 printed = subprocess.check_output(line, cwd=out, env=ONE_CORE, text=True)
                 costs[row].append([float(word) for word in printed.split()[-2:]])
         return costs
@@ -141,8 +140,8 @@ def tenfold(inputs: Inputs) -> None:
         report(f"Ten times the data, {row}", time, detail, most=11)
 
 
-def _sweeps(models: dict[str, Path], count: int) -> dict[str, tuple[str, list[object]]]:
-    """Each one's modules and command, in an order in which its inputs exist."""
+def _commands(models: dict[str, Path], count: int) -> dict[str, list[object]]:
+    """Each row's command, in an order in which its inputs exist."""
     lines = {
         "ingest": "ingest photographs --size 128 --out set",
         "generate": f"generate gan --count {count} --out drawn",
@@ -157,7 +156,4 @@ def _sweeps(models: dict[str, Path], count: int) -> dict[str, tuple[str, list[ob
         "segment": "segment layers --data scans --out segmented",
         "assess_layers": "assess segmented --out thickness",
     }
-    return {
-        row: (f"{row} {line.split()[0]}", [models.get(word, word) for word in line.split()])
-        for row, line in lines.items()
-    }
+    return {row: [models.get(word, word) for word in line.split()] for row, line in lines.items()}
