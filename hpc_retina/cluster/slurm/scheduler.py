@@ -124,7 +124,9 @@ def jobs_left_to_submit(account: str, qos: str, partition: str, cluster: str = "
             return None
         chosen = [f"user={user}", f"cluster={site['ClusterName']}"]
         chosen += [f"account={account}"] if account else []
-        associations = table("sacctmgr", "-nP", "show", "assoc", *chosen, "format=MaxSubmit,DefQOS")
+        associations = table(
+            "sacctmgr", "-nP", "show", "assoc", *chosen, "format=MaxSubmit,DefaultQOS"
+        )
         qos_names = {qos} if qos else {default or "normal" for _, default in associations}
         for line in ask("scontrol", "-o", "show", "partition", cluster=cluster).splitlines():
             fields = dict(word.partition("=")[::2] for word in line.split())
