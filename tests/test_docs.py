@@ -32,6 +32,7 @@ BEFORE = {
     "docs/cluster.md": [CLINIC],
     "docs/synthesis.md": [CLINIC],
     "docs/enhancement.md": [CLINIC],
+    "docs/grading.md": [CLINIC],
     "docs/search.md": [CLINIC],
     "docs/plugins.md": [CLINIC],
     "docs/formats.md": [CLINIC],

@@ -64,7 +64,9 @@ def demo(**options: Any) -> Path:
     )
     drawn = run("generate", gan, count=256, to="synthetic-phantoms")
     realism = run("assess", drawn, reference=data, features=False, to="synthesis-results")
-    enhancer = run("train", "enhancer", **short, images=1600, size=64, to="enhancer")
+    enhancer = run(
+        "train", "enhancer", **short | {"validations": 1}, images=480, size=64, to="enhancer"
+    )
     degraded = run("degrade", data=data, where="quality=good", to="degraded")
     enhanced = run("enhance", enhancer, data=degraded, to="enhanced")
     assessment = run("assess", enhanced, input=degraded, reference=data, to="enhancement-results")

@@ -10,7 +10,7 @@ RESAMPLES = 1000
 _MIN_PATIENTS = 5
 
 Statistics = Callable[[np.ndarray], Mapping[str, float]]
-"""From how often each image was drawn to named figures."""
+"""Computes named figures, given how many times each image is in a resample."""
 
 
 class Estimate(TypedDict):
@@ -22,7 +22,10 @@ class Estimate(TypedDict):
 
 
 def by_patient(patients: Iterable[str], statistics: Statistics) -> dict[str, Estimate]:
-    """All figures see the same resamples, so a difference of two of them is a paired one."""
+    """Bootstrap `statistics`, given each image's patient. Under five patients, there is no interval.
+
+    All figures use the same resamples, so a difference of two of them is a paired difference.
+    """
     names, patient_of = np.unique(np.array(list(patients)), return_inverse=True)
     count, rng = len(names), np.random.default_rng(0)
     resamples = [

@@ -7,7 +7,7 @@ NEIGHBOUR = 5
 
 
 def frechet_distance(a: np.ndarray, b: np.ndarray) -> float:
-    """Between Gaussians fitted to each. It is biased upwards, the more so the smaller N is."""
+    """The Fréchet distance, as in FID, of Gaussians fitted to each. Small samples inflate it."""
     shift = a.mean(axis=0, dtype=float) - b.mean(axis=0, dtype=float)
     # With covariance R'R, the trace of the root of the product is the nuclear norm of Ra Rb'.
     ra, rb = (qr((x - x.mean(0, float)) / np.sqrt(len(x) - 1), mode="economic")[1] for x in (a, b))
@@ -28,10 +28,11 @@ def kernel_distance(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def neighbourhoods(fake: np.ndarray, real: np.ndarray) -> dict[str, float]:
-    """Each point has a ball that reaches its fifth neighbour in its own sample.
+    """Precision, recall and coverage of a generator's samples, by k nearest neighbours.
 
-    Precision is the share of fakes inside some real ball, recall the reverse, and coverage the
-    share of real balls that hold a fake.
+    Each point has a ball that reaches its fifth neighbour in its own sample. Precision is
+    the share of fakes inside some real ball, recall the reverse, and coverage the share of real
+    balls that hold a fake.
     """
     fake_reach, real_reach = (
         np.partition(_squared_distances(x, x), NEIGHBOUR)[:, NEIGHBOUR] for x in (fake, real)

@@ -25,6 +25,8 @@ _TRUNKS = ((1.95, 1.0, 1.55), (1.05, 0.72, 0.9), (0.35, 0.55, 0.6), (2.85, 0.33,
 
 @dataclass(frozen=True)
 class Phantom:
+    """A made-up photograph with its true masks and DR grade."""
+
     image: NDArray[np.uint8]
     """(size, size, 3) RGB, black outside the field of view."""
     fov: NDArray[np.bool_]

@@ -17,6 +17,7 @@ _WORDS = {
 
 
 def title(name: str) -> str:
+    """A measure's name as a heading: `centreline_dice` becomes "Centreline Dice"."""
     text = " ".join(_WORDS.get(word, word) for word in name.split("_")).replace("ms S", "MS-S")
     return text[0].upper() + text[1:]
 
@@ -26,6 +27,7 @@ def number(value: float | None, digits: int = 3, sign: str = "") -> str:
 
 
 def interval(estimate: Estimate, digits: int = 3, sign: str = "") -> str:
+    """An estimate as "value (low to high)"."""
     value, low, high = estimate["value"], estimate["low"], estimate["high"]
     if value is None or low is None:
         return number(value, digits, sign)

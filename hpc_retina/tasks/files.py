@@ -159,7 +159,7 @@ class FilesJob(UsesRun[ModelT], ArrayJob):
         """The parts of which a result has been deleted since."""
         return [
             path
-            for path in filter(Path.exists, self.parts())
+            for path in (self.out / JOB).glob("parts-*/*.json")
             if not all(
                 (self.out / name).exists() for name in read_versioned(path, "part")["written"]
             )
@@ -171,10 +171,8 @@ class FilesJob(UsesRun[ModelT], ArrayJob):
         return bool(manifest) and tables and not self._incomplete_parts()
 
     def prepare(self) -> None:
-        if self.read_manifest():
-            for path in self._incomplete_parts():
-                path.unlink()
-            (self.out / self.manifest).unlink()
+        for path in [*self._incomplete_parts(), self.out / self.manifest]:
+            path.unlink(missing_ok=True)
 
     def finish(self, recipe: Recipe) -> None:
         skipped, done = list(self.listing.skipped), 0

@@ -54,6 +54,7 @@ class GraderMethod(Method[GraderConfig, Grader]):
         target = config.target.removeprefix(PREDICTED)
         self.augments = target != "laterality"  # a mirrored left eye is a right one
         self.caches_features = config.network == "dinov2" and not config.tuned_blocks
+        self.batch_in_one_process = self.caches_features
         self._features: dict[tuple[str, int, bool], Tensor] = {}
         if config.network == "resnet":
             self.model = ResNetGrader(data.size, target, classes, config.width, config.blocks)
@@ -217,7 +218,7 @@ class SimulatedFaultsMethod(GraderMethod):
 
     def __init__(self, config: GraderConfig, data: TrainingData) -> None:
         super().__init__(config, data)
-        self.augments = self.caches_features = False
+        self.augments = self.caches_features = self.batch_in_one_process = False
 
     def _choose_images(self) -> tuple[list[Label], np.ndarray]:
         self.datasets = {"train": _sharpest(self.data.train), "val": _sharpest(self.data.val)}

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+from PIL import Image
 from scipy import ndimage
 from skimage import draw
 
@@ -34,6 +35,8 @@ _SMOOTHING = 1 / 512
 _LEVELS = (40, 62, 84, 106, 128)
 """Branching and connection are averaged over these thresholds of the probabilities. At any one
 threshold, a faint branch comes or goes with the noise, and the count changes by a tenth."""
+_TOPOLOGY_WIDTH = 512
+"""That is done at no more than this field width in pixels, since smoothing hides finer detail."""
 _DISC_REACH = 1.5
 """A vessel is connected to the disc if it comes this many disc radii from the disc's centre."""
 
@@ -86,21 +89,19 @@ def measure_vessels(vessels: np.ndarray, fov: np.ndarray, disc: Disc | None = No
         measures.leave_empty([*_SHAPES, *_CONNECTIONS], "no vessel was found")
         return measures
 
-    levels = [solid] if vessels.dtype == bool else _masks_at_levels(vessels, fov, width)
-    branches = (trace_centrelines(level, _MIN_TWIG * width) for level in levels)
     off_centreline = np.ones_like(mask)
     off_centreline[tuple(lines.pixels.T)] = False
     distances, nearest = ndimage.distance_transform_edt(off_centreline, return_indices=True)
-    connections = [_connections(lines, solid | level, disc) for level in levels]
+    if vessels.dtype == bool:
+        topology = _topology(lines, solid, disc)
+    else:
+        topology = _mean_topology(vessels * fov, width, disc) or _topology(lines, solid, disc)
     values = {
         "vessel_length_fw": lines.lengths.sum() / width,
-        "branch_points": np.mean(
-            [traced.count_junctions() if traced else 0 for traced in branches]
-        ),
         "vessel_calibre_fw": _calibre(lines, solid, nearest) / width,
         "vessel_tortuosity": _tortuosity(lines, _MIN_TORTUOUS_LENGTH * width),
         "fractal_dimension": _fractal_dimension(distances[fov], _FRACTAL_RADII * width),
-        **dict(zip(_CONNECTIONS, np.mean(connections, axis=0), strict=True)),
+        **dict(zip(("branch_points", *_CONNECTIONS), topology, strict=True)),
     }
     measures.values |= {name: float(value) for name, value in values.items()}
     undefined = [name for name in _SHAPES if math.isnan(values[name])]
@@ -110,25 +111,36 @@ def measure_vessels(vessels: np.ndarray, fov: np.ndarray, disc: Disc | None = No
     return measures
 
 
-def _masks_at_levels(probabilities: np.ndarray, fov: np.ndarray, width: int) -> list[np.ndarray]:
-    smooth = ndimage.gaussian_filter(probabilities, _SMOOTHING * width, output=np.float32)
-    return [_fill_holes((smooth >= level) & fov, width) for level in _LEVELS]
+def _mean_topology(probabilities: np.ndarray, width: int, disc: Disc | None) -> list[float]:
+    """`_topology` as a mean over the `_LEVELS` that have any centreline. Empty if none has."""
+    scale, picture = min(1, _TOPOLOGY_WIDTH / width), Image.fromarray(probabilities)
+    size = (round(picture.width * scale), round(picture.height * scale))
+    reduced = np.asarray(picture.resize(size, Image.Resampling.BOX))
+    smooth = ndimage.gaussian_filter(reduced, _SMOOTHING * width * scale, output=np.float32)
+    disc = disc and Disc(disc.row * scale, disc.column * scale, disc.diameter * scale)
+    results = []
+    for level in _LEVELS:
+        mask = _fill_holes(smooth >= level, width * scale)
+        if lines := trace_centrelines(mask, _MIN_TWIG * width * scale):
+            results.append(_topology(lines, mask, disc))
+    return list(np.mean(results, axis=0)) if results else []
 
 
-def _fill_holes(mask: np.ndarray, width: int) -> np.ndarray:
+def _fill_holes(mask: np.ndarray, width: float) -> np.ndarray:
     """The bright reflex along a vessel leaves holes, and each would make two false branches."""
     gaps, _ = ndimage.label(~mask)
     return np.asarray(mask | (np.bincount(gaps.ravel()) <= (_MAX_HOLE * width) ** 2)[gaps])
 
 
-def _connections(lines: Centrelines, mask: np.ndarray, disc: Disc | None) -> tuple[float, float]:
-    """The share of the length that is in the largest piece of `mask`, and in those at the disc."""
+def _topology(lines: Centrelines, mask: np.ndarray, disc: Disc | None) -> list[float]:
+    """The branch points, and the shares of the length in the largest tree and at the disc."""
     trees, count = ndimage.label(mask, EIGHT_NEIGHBOURS)
     shares = np.bincount(trees[tuple(lines.pixels.T)], lines.steps, count + 1) / lines.steps.sum()
-    if not disc:
-        return shares.max(), math.nan
-    near = draw.disk((disc.row, disc.column), _DISC_REACH * disc.diameter / 2, shape=mask.shape)
-    return shares.max(), shares[np.unique(trees[near])].sum()
+    connected = math.nan
+    if disc:
+        near = draw.disk((disc.row, disc.column), _DISC_REACH * disc.diameter / 2, shape=mask.shape)
+        connected = shares[np.unique(trees[near])].sum()
+    return [lines.count_junctions(), shares.max(), connected]
 
 
 def _calibre(lines: Centrelines, mask: np.ndarray, nearest: np.ndarray) -> float:
