@@ -22,7 +22,7 @@ class Estimate(TypedDict):
 
 
 def by_patient(patients: Iterable[str], statistics: Statistics) -> dict[str, Estimate]:
-    """Bootstrap `statistics`, given each image's patient. Under five patients, there is no interval.
+    """Bootstrap `statistics` over each image's patient. An interval needs five patients.
 
     All figures use the same resamples, so a difference of two of them is a paired difference.
     """
