@@ -136,7 +136,7 @@ def test_a_local_run_is_seen_running_killed_and_cancelled(data, tmp_path):
     assert (status(run)[0].state, status(run)[0].restarts) == ("cancelled", 1)
     assert has_progress(run, killed_at + 400)
     end = saved_images(run) + 80
-    cli(*words[:7], end, "--out", run, "--workers", 2)  # and goes on with another number of workers
+    train("gan", data=data, preset="smoke", images=end, out=run)
     assert json_of(run / "run.json")["images_seen"] == end
 
 

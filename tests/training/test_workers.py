@@ -1,6 +1,7 @@
 import ipaddress
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,8 +9,9 @@ import one_worker
 import psutil
 import pytest
 import torch
-from support import cli, has_progress, start, wait_for
+from support import cli, has_progress, json_of, start, wait_for
 
+from hpc_retina import train
 from hpc_retina.registry import BUILT_IN_METHODS
 from hpc_retina.training.distributed import DistributedContext
 
@@ -41,10 +43,12 @@ def test_two_workers_on_uneven_shares_get_the_gradients_of_one(method, stepped):
 
 
 def test_ray_stays_on_loopback_dies_with_its_command_and_resumes_exactly(data, tmp_path):
-    words = ["train", "gan", "--data", data, "--preset", "smoke", "--images", 800, "--workers", 2]
+    words = ["train", "gan", "--data", data, "--preset", "smoke", "--images", 480, "--workers", 2]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
+    # Both go on from a run that one worker began.
+    shutil.copytree(train("gan", data=data, preset="smoke", images=16, out=whole), killed)
     with start(*words, "--out", killed, "--checkpoint-minutes", 0.002) as process:
-        wait_for(lambda: has_progress(killed) or process.poll())
+        wait_for(lambda: has_progress(killed, 17) or process.poll())
         family = psutil.Process(process.pid).children(recursive=True)
         pids = {member.pid for member in family}
         sockets = [one for one in psutil.net_connections("inet") if one.pid in pids]
@@ -57,7 +61,9 @@ def test_ray_stays_on_loopback_dies_with_its_command_and_resumes_exactly(data, t
         return not member.is_running() or member.status() == psutil.STATUS_ZOMBIE
 
     wait_for(lambda: all(map(gone, family)), 60)
-    assert not (killed / "run.json").exists()
+    assert json_of(killed / "run.json")["images_seen"] == 16
     cli(*words, "--out", killed)
     cli(*words, "--out", whole)
+    stretches = json_of(killed / "run.json")["computation"]
+    assert [(stretch["from_images"], stretch["workers"]) for stretch in stretches] == [(0, 1), (16, 2)]
     assert (killed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
