@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from hpc_retina.report.page import figure_uri, png_uri, write_page
 from hpc_retina.store.runs import REPORT, SAMPLES, read_metrics
@@ -39,7 +39,9 @@ def _curves(metrics: pd.DataFrame, kept: int) -> Figure:
     names = list(dict.fromkeys(name.removeprefix("val_") for name in metrics.columns))
     names.sort(key=lambda name: name == "images_per_second")
     rows = math.ceil(len(names) / _COLUMNS)
-    figure = Figure(figsize=(10, 2.5 * rows), layout="constrained")
+    figure = Figure(figsize=(10, 2.5 * rows))
+    # Fixed margins, since a layout engine takes longer than the drawing itself.
+    figure.subplots_adjust(0.08, 0.2 / rows, 0.98, 1 - 0.13 / rows, wspace=0.33, hspace=0.55)
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, _COLUMNS, index)
         if name in metrics:
@@ -51,7 +53,9 @@ def _curves(metrics: pd.DataFrame, kept: int) -> Figure:
         if values.min() > 0 and values.max() > 50 * pd.Series(values).median():
             axes.set_yscale("log")  # one early spike would flatten the rest
         axes.axvline(kept, color="grey", linestyle=":")
-        axes.set(title=name.replace("_", " "), xlabel="images seen")
+        axes.set_title(name.replace("_", " "), y=1)
+        axes.set_xlabel("images seen")
+        axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize="small")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import cli, has_progress, json_of, start, wait_for, write_files
+from support import has_progress, json_of, start, wait_for, write_files
 
 from hpc_retina import UserError, cancel, degrade, doctor, generate, logs, status, train, verify
 from hpc_retina.cli.main import main

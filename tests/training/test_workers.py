@@ -65,5 +65,8 @@ def test_ray_stays_on_loopback_dies_with_its_command_and_resumes_exactly(data, t
     cli(*words, "--out", killed)
     cli(*words, "--out", whole)
     stretches = json_of(killed / "run.json")["computation"]
-    assert [(stretch["from_images"], stretch["workers"]) for stretch in stretches] == [(0, 1), (16, 2)]
+    assert [(stretch["from_images"], stretch["workers"]) for stretch in stretches] == [
+        (0, 1),
+        (16, 2),
+    ]
     assert (killed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
