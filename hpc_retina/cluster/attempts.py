@@ -53,7 +53,7 @@ class Attempt:
     distributed: bool = False
     """Whether it has a checkpoint to save before it stops."""
     awaited: dict[str, str] = field(default_factory=dict)
-    """The inputs that were being made at submission, and the claim on each."""
+    """The inputs that were being made at submission, and the name of each one's claim file."""
     ended: bool = False
     failure: str | None = None
 
@@ -114,6 +114,7 @@ class Attempt:
 
     @property
     def holder(self) -> str:
+        """The Slurm job or process that runs the attempt, in words."""
         if self.job_ids:
             return f"Slurm job {' and '.join(self.job_ids)}"
         return f"process {self.pid} on {self.host}"

@@ -180,7 +180,7 @@ class Ingestion(SetJob):
         compared = [source for source in now if source in before]
         other = [name for name in compared if not matches_any([now[name]], [before[name]])[0]]
         if len(other) > len(compared) / 2:  # one alone may be a file that is now read differently
-            raise source_checks.changed_source(self.out, other[0])
+            raise source_checks.changed_source(self.out, other[0], certain=False)
 
     def prepare(self) -> None:
         super().prepare()
@@ -267,7 +267,8 @@ class Ingestion(SetJob):
 
 
 def _fingerprints(shard: Path) -> dict[str, str]:
-    """By source file, for the rows of a shard that have one."""
+    """By source file. Photographs without a circle are left out: their crop may have changed."""
     with open_shard(shard) as file:
         rows = read_columns(file).to_dict("records")
-    return {row["source"]: row["fingerprint"] for row in rows if row["fingerprint"]}
+    usable = [row for row in rows if row["fingerprint"] and row.get("circle_found", True)]
+    return {row["source"]: row["fingerprint"] for row in usable}

@@ -41,10 +41,11 @@ def save_stamps(out: Path, shard: Path, stamps: Stamps) -> None:
     write_versioned(_pending(out) / f"{shard.stem}.json", "sources", {"files": stamps}, indent=None)
 
 
-def changed_source(out: Path, name: str) -> UserError:
+def changed_source(out: Path, name: str, certain: bool = True) -> UserError:
+    doubt = "" if certain else ", or an earlier release misread it"
     return UserError(
         f"{out} was made in another way: {name} has the same name and size as before, but other "
-        "content.\nFiles can only be added to a set. Put it back as it was, or choose a new --out."
+        f"content{doubt}.\nFiles can only be added to a set. Put it back, or choose a new --out."
     )
 
 

@@ -1,4 +1,4 @@
-"""Resizing images and laying them out for a person to look at."""
+"""Pictures for people to look at: thumbnails, grids and B-scans with their boundaries."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def captioned(image: np.ndarray, text: str, size: int = 128) -> np.ndarray:
 
 
 def grid_of(images: Sequence[np.ndarray] | np.ndarray, columns: int = 8) -> np.ndarray:
-    """Equal uint8 (H, W, 3) images as one, row by row."""
+    """Lay out square uint8 images of one size in a grid, row by row."""
     columns = min(columns, len(images))
     side = len(images[0]) + 2
     sheet = Image.new("RGB", (columns * side, math.ceil(len(images) / columns) * side), "#404040")
@@ -59,7 +59,7 @@ def overlay(
     size: tuple[int, int],
     dotted: np.ndarray | None = None,
 ) -> np.ndarray:
-    """An integer B-scan as RGB of `size` (width, height), with (K, columns) rows drawn on it."""
+    """A B-scan as an RGB picture of `size` (width, height), with its (K, columns) boundaries."""
     grey = (bscan * (255 / np.iinfo(bscan.dtype).max)).round().astype(np.uint8)
     picture = Image.fromarray(grey).resize(size, Image.Resampling.BILINEAR).convert("RGB")
     pen = ImageDraw.Draw(picture)

@@ -17,7 +17,7 @@ from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.store.runs import SCREEN, Run
 from hpc_retina.store.sets import finish_set
-from hpc_retina.store.shards import deflate, open_shard, write_shard
+from hpc_retina.store.shards import Chunk, deflate, open_shard, write_shard
 from hpc_retina.store.tables import UNKNOWN, class_name, split_of
 from hpc_retina.tasks.synthesis.config import GenerateSettings
 from hpc_retina.tasks.synthesis.memorisation import Screen
@@ -132,7 +132,7 @@ class GenerateJob(SetJob):
         batches = (numbers[at : at + batch_size] for at in range(0, len(numbers), batch_size))
         with write_shard(path, model.size, gzip=True) as shard:
 
-            def draw(batch: range) -> list[tuple[list[bytes], dict[str, Any]]]:
+            def draw(batch: range) -> list[tuple[list[Chunk], dict[str, Any]]]:
                 return [
                     (shard.pack(image, mask), {**self._row(number), "redraws": redraws})
                     for number, image, mask, redraws in zip(
