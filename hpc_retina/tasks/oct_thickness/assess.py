@@ -197,6 +197,8 @@ class LayerAssessment(TableJob):
             "errors": errors,
         }
         summary = summary_lines(facts, set(table["drawn_by"]), self.options.keep_flagged)
+        if self.edits and not counts["edited"]:
+            summary.append(f"No line in {self.edits.folder.name} differs from the set's.")
         summary += unknown_patients_notes([table], "volumes") if counts["scored"] else []
         write_report(self.out / REPORT, facts, summary, cohort, worst)
         return facts | {"summary": summary}

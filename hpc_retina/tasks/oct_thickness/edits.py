@@ -138,12 +138,7 @@ def _lines_from_table(path: Path, volume: Volume) -> np.ndarray:
         )
     lines = volume.boundaries.copy()
     for sheet in sheets:
-        for number, cells in sheet.rows:
-            if any(cells[len(sheet.headings) :]):
-                raise UserError(
-                    f"{sheet.name}, row {number} has more cells than the header. "
-                    "Check its separators."
-                )
+        _check_layout(sheet, names)
         scan = _numbers(sheet, "scan", scans - 1, is_index=True).astype(int)
         column = _numbers(sheet, "column", columns - 1, is_index=True).astype(int)
         for k, name in enumerate(names):
@@ -156,6 +151,24 @@ def _lines_from_table(path: Path, volume: Volume) -> np.ndarray:
                         "scan and column other values. Keep one."
                     )
     return lines
+
+
+def _check_layout(sheet: Sheet, names: Sequence[str]) -> None:
+    """Refuse what would make an edit go unnoticed: a renamed boundary, or shifted cells."""
+    exported = {"", "scan", "column", "flagged"}
+    exported |= {name + ending for name in names for ending in ("", "_sd", "_second_grader")}
+    missing = [name for name in names if name not in sheet.headings]
+    unknown = [heading for heading in sheet.headings if heading not in exported]
+    if missing and unknown:
+        raise UserError(
+            f"{sheet.name} has a column {unknown[0]}, and none for the boundary {missing[0]}.\n"
+            "Keep the headings that it was exported with."
+        )
+    for number, cells in sheet.rows:
+        if any(cells[len(sheet.headings) :]):
+            raise UserError(
+                f"{sheet.name}, row {number} has more cells than the header. Check its separators."
+            )
 
 
 def _numbers(sheet: Sheet, heading: str, maximum: int, is_index: bool = False) -> np.ndarray:

@@ -50,6 +50,10 @@ _MIN_INNER_RETINA_DEPTH = 0.25
 _MIN_WHOLE_RETINA_DEPTH = 0.06
 _MAX_NERVE_FIBRES = 0.18
 """Of the whole retina on the rim: about 0.07 around a fovea, and 0.3 around an optic cup."""
+_ARCUATE_RING_UM = (1400, 2000)
+_MAX_VERTICAL_EXCESS = 1.06
+"""On that ring, the retina above and below a pit over that beside it: about 1 around a fovea, and
+1.1 or more around an optic disc, where the arcuate bundles leave."""
 
 
 class Place(NamedTuple):
@@ -175,14 +179,16 @@ def find_fovea(raster: Raster, maps: Mapping[Layer, ThicknessMap], whole: Layer)
         return None
     x, y = right - right[peak], down - down[peak]
     rim = np.abs(np.hypot(x, y) - 1.25 * _RIM_UM) < _PIT_UM
-    sides = [plane[rim & side] for side in (x > abs(y), -x > abs(y), y > abs(x), -y > abs(x))]
-    heights = [np.nanmean(side) for side in sides if np.isfinite(side).any()]
+    heights = _quadrant_means(plane, rim, x, y)
+    heights = heights[np.isfinite(heights)]
     if len(heights) < 2 or floor[peak] > (1 - min_depth) * min(heights):
         return None
     if NERVE_FIBRES in maps and whole != NERVE_FIBRES:
         fibres, retina = plane_of(NERVE_FIBRES)[rim], plane_of(whole)[rim]
         if np.nansum(fibres) > _MAX_NERVE_FIBRES * np.nansum(retina):
             return None
+    elif _has_arcuate_bundles(plane_of(whole), x, y):
+        return None
     nasal, inferior = (
         grid[peak] + _SEARCH_STEP_UM * _vertex(*line)
         for grid, line in ((right, nearby[1]), (down, nearby[:, 1]))
@@ -191,6 +197,25 @@ def find_fovea(raster: Raster, maps: Mapping[Layer, ThicknessMap], whole: Layer)
     return Place(
         *raster.indices(raster.middle, np.array(mirror * nasal), np.array(inferior)).tolist()
     )
+
+
+def _quadrant_means(
+    plane: np.ndarray, ring: np.ndarray, x: np.ndarray, y: np.ndarray
+) -> np.ndarray:
+    """The ring's mean to the right, left, below and above; NaN where nothing is measured."""
+    sides = (x > abs(y), -x > abs(y), y > abs(x), -y > abs(x))
+    values = [plane[ring & side & np.isfinite(plane)] for side in sides]
+    return np.array([side.mean() if side.size else np.nan for side in values])
+
+
+def _has_arcuate_bundles(retina: np.ndarray, x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether the retina is thicker both above and below a pit than beside it."""
+    radius = np.hypot(x, y)
+    means = _quadrant_means(
+        retina, (radius > _ARCUATE_RING_UM[0]) & (radius < _ARCUATE_RING_UM[1]), x, y
+    )
+    beside, vertical = means[:2].mean(), means[2:]
+    return bool(vertical.min() > beside and vertical.mean() > _MAX_VERTICAL_EXCESS * beside)
 
 
 def _blurred(plane: np.ndarray, sigma_um: float) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ A stretch where a line lies on no such edge is a fault, and so is a bulge in BM.
 are too faint to check in this way.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -82,22 +83,24 @@ class _Sampler:
         self._axial_um = axial_um
         self._window = max(1, round(_SMOOTHING_UM / lateral_um))
 
-    def band(self, line: np.ndarray, top_um: float, bottom_um: float) -> np.ndarray:
+    def band(self, line: np.ndarray, top_um: int, bottom_um: int) -> np.ndarray:
         """(columns,): the mean between two depths below the line. Outside the image it is 0."""
+        return self.brightest(line, [top_um], bottom_um - top_um)
+
+    def brightest(self, line: np.ndarray, tops_um: Sequence[int], height_um: int) -> np.ndarray:
+        """(columns,): the brightest of several bands of one height."""
         known = np.isfinite(line)
         columns = np.arange(len(line))
         rows = np.rint(np.interp(columns, columns[known], line[known])).astype(int)
-        top = round(top_um / self._axial_um)
-        bottom = max(top + 1, round(bottom_um / self._axial_um))
+        tops = np.rint(np.array(tops_um)[:, None] / self._axial_um).astype(int)
+        bottoms = np.rint((np.array(tops_um)[:, None] + height_um) / self._axial_um).astype(int)
+        bottoms = np.maximum(bottoms, tops + 1)
         upper, lower = (
-            self._sums[(rows + offset).clip(0, len(self._sums) - 1), columns]
-            for offset in (top, bottom)
+            self._sums[(rows + offsets).clip(0, len(self._sums) - 1), columns]
+            for offsets in (tops, bottoms)
         )
-        return ndimage.uniform_filter1d((lower - upper) / (bottom - top), self._window)
-
-    def brightest(self, line: np.ndarray, tops_um: range, height_um: float) -> np.ndarray:
-        """(columns,): the brightest of several bands of one height."""
-        return np.max([self.band(line, top, top + height_um) for top in tops_um], axis=0)
+        means = ndimage.uniform_filter1d((lower - upper) / (bottoms - tops), self._window)
+        return np.asarray(means.max(axis=0))
 
 
 def _misses_ilm(image: _Sampler, line: np.ndarray) -> np.ndarray:

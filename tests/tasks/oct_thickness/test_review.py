@@ -99,6 +99,7 @@ def test_a_table_of_decisions_is_read_as_saved_or_refused_by_row(tmp_path, table
         ("scan,column,ILM\n5,3,20", "whole number from 0 to 4"),
         ("scan,column,ILM\n1,3,20\n1,3,21", "a later row"),
         ("scan,column,ILM\n1,3,20,5", "more cells"),
+        ("scan,column,ILM,BM new\n1,3,20,90", "has a column bm_new"),
         ("scan,column,top\n1,3,20", "no header row"),
     ],
 )

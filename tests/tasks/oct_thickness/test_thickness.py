@@ -214,7 +214,11 @@ def test_a_flat_retina_or_an_optic_cup_has_no_fovea_unless_one_is_given():
     flat = replace(volume, boundaries=np.broadcast_to(volume.boundaries[:1, :, :1], (49, 8, 96)))
     lines = volume.boundaries.copy()
     lines[:, 0] -= 3 * (lines[:, 1] - lines[:, 0])
-    for one in (flat, replace(volume, boundaries=lines)):
+    x, y = np.moveaxis(volume.positions - OFF_CENTRE, -1, 0)
+    bundles = volume.boundaries[:, ::7].copy()
+    bundles[:, 0] -= 16 * y**2 / (x**2 + y**2 + 500**2)
+    disc = replace(volume, boundaries=bundles, boundary_names=("ILM", "BM"))
+    for one in (flat, replace(volume, boundaries=lines), disc):
         assert "no foveal pit" in rows_of(one)["ILM to BM"]["empty_because"]
     for centre, source in (("middle", "middle"), (Place(24, 47), "given")):
         row = rows_of(flat, centre)["ILM to BM"]
