@@ -35,7 +35,7 @@ def volume_files(
         labels = np.stack([layer_mask(lines, volume.rows) for lines in volume.boundaries])
         yield f"{LABELS_FOLDER}/{name}.nii.gz", _nifti(labels, volume.spacing)
     if masks:
-        for scan in np.flatnonzero(volume.labelled):
+        for scan in np.flatnonzero(volume.labelled).tolist():
             mask = layer_mask(volume.boundaries[scan], volume.rows)
             yield f"masks/{name}/{scan:04}.png", _png(mask)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -127,6 +127,8 @@ class ScanIngestion(Ingestion):
                         shard.skip(entry.name, "its scan was skipped")
                 else:
                     self._store(shard, index, item, readings)
+            if self.shard_count() == 1 and shard.table:  # now, so that --out can be used again
+                self._refuse_unused_flags(shard.flag_counts, "Leave it out.")
 
     def _store(
         self, shard: VolumeWriter, index: int, item: Item, readings: dict[str, Reading]
@@ -180,21 +182,22 @@ class ScanIngestion(Ingestion):
         for path in self.parts() if self._flags else ():
             with open_shard(path) as file:
                 totals.update(read_flag_counts(file))
-        notes = []
+        self._refuse_unused_flags(totals, "Leave it out, and choose a new --out.")
+        return [
+            f"{flag(name)} {value} holds for {totals[name]:,} of the {volumes:,} volumes. The "
+            "others state another value, or have no use for one."
+            for name, value in self._flags.items()
+            if totals[name] < volumes
+        ]
+
+    def _refuse_unused_flags(self, counts: Mapping[str, int], advice: str) -> None:
         for name, value in self._flags.items():
-            given = f"{flag(name)} {value}"
-            if not totals[name]:
+            if not counts[name]:
                 raise UserError(
-                    f"{given} holds for none of the scans: their files state another value, or "
-                    "they have no use for one.\nLeave it out, with a new --out. To correct a "
-                    "file's own spacing, give it in a column of --labels."
+                    f"{flag(name)} {value} holds for none of the scans: their files state another "
+                    f"value, or they have no use for one.\n{advice} To correct a file's own "
+                    "spacing, give it in a column of --labels."
                 )
-            if totals[name] < volumes:
-                notes.append(
-                    f"{given} holds for {totals[name]:,} of the {volumes:,} volumes. The others "
-                    "state another value, or have no use for one."
-                )
-        return notes
 
     def _finish_set(self, recipe: Recipe, notes: Sequence[str]) -> None:
         skipped = self.catalogue.skipped

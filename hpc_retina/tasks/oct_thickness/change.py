@@ -104,7 +104,7 @@ def _group_change(rows: pd.DataFrame) -> dict[str, Any]:
 
     estimates = by_patient(slopes.index.get_level_values("patient"), means)
     layers: dict[str, dict[str, Any]] = defaultdict(dict)
-    for index, (layer, sector) in enumerate(slopes.columns.tolist()):
+    for index, (layer, sector) in enumerate(slopes.columns.to_frame().itertuples(index=False)):
         layers[layer][sector] = {"eyes": int(known[:, index].sum()), **estimates[str(index)]}
     group = {
         name: None if pd.isna(rows[name].iloc[0]) else rows[name].iloc[0] for name in Group._fields

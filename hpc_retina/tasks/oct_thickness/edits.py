@@ -114,7 +114,7 @@ def apply_edits(volume: Volume, files: Sequence[Path]) -> tuple[np.ndarray, np.n
             )
         boundaries[changed] = lines[changed]
         edited |= changed
-    return boundaries, edited.any(axis=(1, 2))
+    return boundaries, np.asarray(edited.any(axis=(1, 2)))
 
 
 def _differ(lines: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -83,7 +83,7 @@ def _incompleteness(row: Row) -> tuple[bool, int]:
     return bool(row["empty_because"]), row["flagged_scans"]
 
 
-def _doubt(row: Row) -> tuple[bool, float]:
+def _doubt(row: Row) -> tuple[bool, Any]:
     return row["flagged"], row.get("quality_score", row["largest_step_px"])
 
 

@@ -45,7 +45,7 @@ def review_volume(
     left_out = np.array([bool(reason) for reason in reasons])
     if volume.drawn_by == "scanner":
         assert volume.bscans is not None and volume.boundaries is not None
-        for scan in np.flatnonzero(volume.labelled):
+        for scan in np.flatnonzero(volume.labelled).tolist():
             doubtful[scan], reasons[scan] = check_lines(volume.bscans[scan], volume, scan)
         drawn = np.isfinite(volume.boundaries).any(axis=1)
         left_out = (doubtful & drawn).sum(axis=1) > MAX_DOUBTFUL_SHARE * drawn.sum(axis=1)

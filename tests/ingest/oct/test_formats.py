@@ -300,6 +300,16 @@ def test_a_flag_that_holds_for_no_scan_is_an_error(made, name, value):
         made({"a.vol": vol(scan())}, **{name: value})
 
 
+def test_a_flag_is_judged_over_all_shards_and_a_refusal_of_one_shard_leaves_out_free(made):
+    files = {"a.vol": vol(scan("line")), "b.vol": vol(scan("circle"))}
+    made(files, "circle", scan_order="TSNIT", shard_size=1)
+    with pytest.raises(UserError, match="choose a new --out"):
+        made(files, "several", axial_um=2, shard_size=1)
+    with pytest.raises(UserError, match="holds for none"):
+        made(files, axial_um=2)
+    assert len(volumes_of(made(files))) == 2
+
+
 def test_a_flag_may_repeat_the_header_or_hold_for_only_some_scans(made, capsys):
     finer = replace(scan(), spacing=scan().spacing._replace(axial_um=2))
     made({"a.vol": vol(scan()), "b.vol": vol(finer)}, axial_um=3.87, scan_order="inferior-first")
