@@ -68,6 +68,6 @@ def grey(page: Image.Image) -> np.ndarray:
     if page.mode == "L" or page.mode.startswith(("I", "F")):
         return np.asarray(page)
     colour = page.convert("RGB")
-    if np.ptp(np.asarray(colour), axis=2).mean() > _MAX_CHROMA:
+    if np.ptp(np.asarray(colour)[::4, ::4], axis=2).mean() > _MAX_CHROMA:
         raise Unusable("it is in colour: a photograph, or a B-scan in false colour")
     return np.asarray(colour.convert("L"))
