@@ -26,8 +26,11 @@ _SMALL_NOISE = 4096
 
 @dataclass(frozen=True)
 class Step:
-    """Per-step context. Results do not depend on the number of workers or micro-batches, except
-    through BatchNorm."""
+    """Per-step context. Results do not depend on the number of workers or micro-batches.
+
+    BatchNorm is the exception: it sees one micro-batch, and one worker's rows where each worker has
+    16 or more. Every worker must run a network that has BatchNorm equally often.
+    """
 
     number: int
     """Counted from 0."""

@@ -1,7 +1,6 @@
 """One trial of a search: the training loop, with early stopping at each validation."""
 
 import math
-import re
 import socket
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,12 +15,13 @@ from hpc_retina.store import runs
 from hpc_retina.store.trials import Result, Trial, prune, ranked, read_trials
 from hpc_retina.training import checkpoints
 from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.gpus import GpuUnusable, is_gpu_fault, require_working
 from hpc_retina.training.loop import Observer
 from hpc_retina.tune.proposals import should_stop_early
 from hpc_retina.tune.space import Space
 
 _CRASHES = 3
-_HARDWARE = re.compile("cuda|cudnn|cublas", re.IGNORECASE)
+
 
 Fit = Callable[[Callable[[], bool], Observer], bool]
 """Trains the trial. It takes a function that says when to stop, and a validation callback."""
@@ -72,6 +72,7 @@ def run_trial(
         trial.threads, trial.workers = torch.get_num_threads(), distributed.world_size
         trial.save()
     try:
+        require_working(distributed.device)
         trained = fit(lambda: bool(trial.result) or should_stop(), observe)
     except Exception as error:
         if halt := _halt(error, distributed):
@@ -114,13 +115,9 @@ def prune_losers(space: Space, trials: list[Trial]) -> None:
 
 def _halt(error: Exception, distributed: DistributedContext) -> Exception | None:
     """A full disk or a broken GPU would otherwise use up the whole search in a minute."""
-    if isinstance(error, OSError | DamagedFile | SearchHalted):
+    if isinstance(error, OSError | DamagedFile | GpuUnusable | SearchHalted):
         return error
-    if (
-        distributed.world_size == 1
-        and isinstance(error, RuntimeError)
-        and _HARDWARE.search(str(error))
-    ):
+    if distributed.world_size == 1 and is_gpu_fault(error):
         return SearchHalted(
             f"The GPU on {socket.gethostname()} failed: {str(error).splitlines()[0]}\n"
             "Repeat the command to continue, if need be with that node excluded."
