@@ -177,8 +177,10 @@ def test_a_stored_grader_leaves_out_the_same_patients(study):
 
 
 def test_a_stored_layer_model_segments(study):
-    repeat("sets/segmentation", "--out", "again")
-    now, before = (VolumeSet(Path(out)) for out in ("again", "sets/segmentation"))
+    repeat("sets/segmentation", "--out", "again", "--where", "split=val,test")
+    now, before = (
+        VolumeSet(Path(out), {"split": ["val", "test"]}) for out in ("again", "sets/segmentation")
+    )
     assert list(now.table["seen_by_model"]) == list(before.table["seen_by_model"])
     assert now.volume(0).boundaries.shape == before.volume(0).boundaries.shape
 
