@@ -6,17 +6,36 @@ from scipy import ndimage
 
 from hpc_retina.config.masks import MaskKind
 
+Box = tuple[float, float, float, float]
+"""Left, top, right, bottom."""
+
+_HALF = 127
+_TRIMMED_SHARE = 0.0015
+"""Of a stored square's side: about how far the lit retina reached beyond its field of view."""
+
 
 def resize_photograph(image: np.ndarray, fov: np.ndarray, size: int) -> np.ndarray:
     """A stored uint8 (S, S, 3) photograph at `size` px, given its bool (S, S) field of view.
 
-    A plain resize blurs the rim of the field, which `ingest` leaves sharp. A model notices that,
-    and its answer would depend on the size at which a photograph was stored.
+    A plain resize blurs and darkens the rim of the field, which `ingest` leaves sharp. A model
+    notices that, and its answer would depend on the size at which a photograph was stored.
     """
     if len(image) == size:
         return image
-    pixels = np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.LANCZOS))
-    return pixels * resize_mask(fov, size)[..., None]
+    import torch  # its Lanczos is eight times as fast as Pillow's
+
+    batch = torch.tensor(image)[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(batch, size, mode="lanczos", antialias=True)
+    pixels = np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
+    coverage = _coverage(fov, (0, 0, len(fov), len(fov)), (size, size))
+    pixels *= (coverage >= _HALF).repeat(3).reshape(pixels.shape)
+    # At ingest, rim pixels also had the light of the thin strip that was then trimmed away.
+    rim = np.flatnonzero((coverage >= _HALF) & (coverage < 255))
+    covered = coverage.ravel()[rim, None] / 255
+    gain = np.minimum(1, covered + _TRIMMED_SHARE * size) / covered
+    flat = pixels.reshape(-1, 3)
+    flat[rim] = np.minimum(255, flat[rim] * gain + 0.5)
+    return pixels
 
 
 def resize_mask(mask: np.ndarray, size: int, kind: MaskKind = "other") -> np.ndarray:
@@ -26,22 +45,32 @@ def resize_mask(mask: np.ndarray, size: int, kind: MaskKind = "other") -> np.nda
     return resample_mask(mask, (0, 0, len(mask), len(mask)), (size, size), kind)
 
 
-def resample_mask(
-    mask: np.ndarray, box: tuple[float, float, float, float], size: tuple[int, int], kind: MaskKind
-) -> np.ndarray:
-    """The `box` (left, top, right, bottom) of a bool mask, resized to `size` (width, height)."""
-    left, top, right, bottom = box
-    shrinking = max(right - left, bottom - top) > max(size)
-    method = Image.Resampling.BOX if shrinking else Image.Resampling.BILINEAR
-    coverage = np.asarray(Image.fromarray(mask.astype(np.uint8) * 255).resize(size, method, box))
-    resized = coverage >= 127
-    if kind == "lesion" and shrinking:
+def resample_mask(mask: np.ndarray, box: Box, size: tuple[int, int], kind: MaskKind) -> np.ndarray:
+    """The `box` of a bool mask, resized to `size` (width, height)."""
+    coverage = _coverage(mask, box, size)
+    resized = coverage >= _HALF
+    if kind == "lesion" and _shrinks(box, size):
         _restore_lost_lesions(resized, coverage, mask, box)
     return resized
 
 
+def _shrinks(box: Box, size: tuple[int, int]) -> bool:
+    left, top, right, bottom = box
+    return max(right - left, bottom - top) > max(size)
+
+
+def _coverage(mask: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
+    """How much of each new pixel the mask covers, from 0 to 255."""
+    picture = Image.fromarray(mask.astype(np.uint8) * np.uint8(255))
+    factor = picture.width // size[0]
+    if box == (0, 0, *picture.size) == (0, 0, factor * size[0], factor * size[1]):
+        return np.asarray(picture.reduce(factor))  # the same filter, and faster
+    method = Image.Resampling.BOX if _shrinks(box, size) else Image.Resampling.BILINEAR
+    return np.asarray(picture.resize(size, method, box))
+
+
 def _restore_lost_lesions(
-    resized: np.ndarray, coverage: np.ndarray, mask: np.ndarray, box: tuple[float, ...]
+    resized: np.ndarray, coverage: np.ndarray, mask: np.ndarray, box: Box
 ) -> None:
     """Give each lesion that covers no pixel by half the one pixel that it covers most."""
     left, top, right, bottom = box

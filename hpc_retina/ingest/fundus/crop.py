@@ -13,11 +13,9 @@ from PIL import Image
 from scipy import ndimage
 
 from hpc_retina.config.masks import MaskKind
-from hpc_retina.store.resampling import resample_mask
+from hpc_retina.store.resampling import Box, resample_mask
 
 Floats = NDArray[np.float64]
-Box = tuple[float, float, float, float]
-"""Left, top, right, bottom."""
 
 SEARCH_SIZE = 256
 """The field is looked for on a thumbnail of this long side. Lengths below are in its pixels."""

@@ -11,7 +11,8 @@ from PIL import Image
 from scipy import ndimage
 from scipy.sparse.csgraph import connected_components
 
-from hpc_retina.ingest.fundus.crop import Box, Field
+from hpc_retina.ingest.fundus.crop import Field
+from hpc_retina.store.resampling import Box
 
 TEXT_SEARCH_SIZE = 1600
 """The long side at which text is looked for. Smaller text is illegible in most sets."""

@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
+from scipy import ndimage
 from support import encoded, eye
 
 from hpc_retina.ingest.fundus.crop import crop_annotation, crop_photograph, find_field
 from hpc_retina.metrics.duplicates import earlier_copies, matches_any
 from hpc_retina.metrics.fingerprints import fingerprint
 from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.store.resampling import resize_mask, resize_photograph
 
 EYE = phantom(1, 300, "left")
 
@@ -91,3 +93,18 @@ def test_a_recompressed_smaller_copy_is_a_duplicate_and_another_eye_is_not():
     prints = [print_of(image, 128) for image in originals]
     assert earlier_copies([*prints, print_of(copy, 64), "", "", prints[5]]) == {8: 2, 11: 5}
     assert matches_any([print_of(copy, 64), prints[0], ""], prints[1:]).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("stored", [256, 400])
+def test_a_reduced_photograph_has_a_sharp_rim_nearly_as_bright_as_at_ingest(stored):
+    image = frame().resize((1440, 960), Image.Resampling.BICUBIC)
+    field = find_field(image)
+    direct, direct_fov = crop_photograph(image, field, 128)
+    large, large_fov = crop_photograph(image, field, stored)
+    reduced, fov = resize_photograph(large, large_fov, 128), resize_mask(large_fov, 128)
+    both = fov & direct_fov
+    rim = both & ~ndimage.binary_erosion(both)
+    assert not reduced[~fov].any()
+    plain = np.asarray(Image.fromarray(large).resize((128, 128), Image.Resampling.LANCZOS))
+    ours, plains = (abs(one[rim].mean() - direct[rim].mean()) for one in (reduced, plain))
+    assert ours < 0.6 * plains
