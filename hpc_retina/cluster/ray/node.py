@@ -208,6 +208,7 @@ def network_interface(address: str) -> str:
 
 def _start_head(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
     import ray
+    from ray.job_config import JobConfig
 
     head = os.environ["RAY_ADDRESS"]
     os.environ["RAY_GCS_SERVER_PORT"] = head.rpartition(":")[2]
@@ -218,6 +219,8 @@ def _start_head(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
         resources={SLOT: node.slots},
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
+        # Or Ray puts the current folder first on the workers' sys.path, ahead of the snapshot.
+        job_config=JobConfig(_client_job=True),
         _memory=node.resources.memory_bytes,
         _node_ip_address=node.address,
         _temp_dir=str(scratch),
