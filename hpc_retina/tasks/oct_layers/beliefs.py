@@ -33,7 +33,8 @@ class Beliefs(NamedTuple):
         rows = torch.searchsorted(cumulative, levels)
         excess = (cumulative.gather(2, rows) - levels) / masses.gather(2, rows)
         quantiles = (first_row + rows + 0.5 - excess.clamp(0, 1)).double().cpu().numpy()
-        return cls(*quantiles.transpose(2, 0, 1), cumulative[..., -1].cpu().numpy())
+        low, median, high = quantiles.transpose(2, 0, 1)
+        return cls(low, median, high, cumulative[..., -1].cpu().numpy())
 
     @property
     def clear(self) -> np.ndarray:

@@ -154,13 +154,15 @@ class LayerModel(Model, ABC):
             ) from None
         turn = columns_in_turn(volume.order, geometry.columns)
         results = [self.segment_bscan(bscan.take(turn, axis=1), frame) for bscan in volume.bscans]
-        boundaries, uncertainty, seen = (
-            np.stack([result[part] for result in results])[..., turn.argsort()] for part in range(3)
-        )
-        scores, reasons = zip(
-            *(quality_control.score_and_reason(r.evidence, self.spec["usual"]) for r in results),
-            strict=True,
-        )
+        back = turn.argsort()
+        boundaries = np.stack([result.boundaries[:, back] for result in results])
+        uncertainty = np.stack([result.uncertainty[:, back] for result in results])
+        seen = np.stack([result.seen[:, back] for result in results])
+        verdicts = [
+            quality_control.score_and_reason(result.evidence, self.spec["usual"])
+            for result in results
+        ]
+        scores, reasons = zip(*verdicts, strict=True)
         if volume.pattern == "volume" and volume.spacing.between_scans_um:
             row_um = frame.axial_um * frame.rows / geometry.rows
             trusted = seen & np.array([not reason for reason in reasons])[:, None, None]
@@ -191,7 +193,7 @@ class LayerModel(Model, ABC):
         labelled = self.judged[:, first : first + count].cpu().numpy() > 0.5
         if not labelled.any():
             labelled = ~labelled
-        seen = seen_points(image, lines, names, labelled.any(axis=0), frame)
+        seen = seen_points(image, lines, names, labelled.sum(axis=0) > 0, frame)
         evidence = quality_control.scan_evidence(lines, seen, labelled, frame.rows)
         rows = lines.rows
         if self.geometry.family != "circular":

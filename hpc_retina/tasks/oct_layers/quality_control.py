@@ -32,7 +32,7 @@ _MIN_SPREAD = {"data": 0.11, "stretch": 0.18, "boundary": 0.11, "shape": 0.11}
 
 _CENTRE_UM = 1500.0  # the central millimetre, with room for a fovea that is a little off centre
 _MAX_UNSEEN_CENTRE_SHARE = 0.03
-_MAX_CENTRE_SPREAD_UM = 12.0
+_MAX_CENTRE_SPREAD_UM = 15.0
 _MAX_CENTRE_SPREAD_RATIO = 1.4
 _PRIOR_PATIENTS = 2  # the weight of a model's default scale, beside that of its val patients
 
@@ -52,12 +52,13 @@ class Evidence(NamedTuple):
 
 def scan_evidence(lines: Lines, seen: np.ndarray, labelled: np.ndarray, height: int) -> Evidence:
     """Judge the (K, M) points that training covered and that are seen."""
-    columns, boundaries = labelled.any(axis=0), labelled.any(axis=1)
+    columns, boundaries = labelled.sum(axis=0) > 0, labelled.sum(axis=1) > 0
     unseen_share = (labelled & ~seen).sum(axis=1)[boundaries] / labelled.sum(axis=1)[boundaries]
     mostly_seen = unseen_share.max() <= _MAX_UNSEEN_SHARE
     judged = labelled & seen if mostly_seen else labelled
     data = np.where(judged, lines.data_term, 0)
-    along = data.sum(axis=0)[judged.any(axis=0)] / judged.sum(axis=0)[judged.any(axis=0)]
+    counts = judged.sum(axis=0)
+    along = data.sum(axis=0)[counts > 0] / counts[counts > 0]
     stretch = max(1, round(_STRETCH_SHARE * len(along)))
     measures = {
         "data": data[judged].mean(),

@@ -94,12 +94,9 @@ class SegmentLayersJob(SetJob):
         return ~self._geometries.isin(list(self._skip_reasons))
 
     def _describe_first_skipped(self) -> str:
-        position = self._suitable.idxmin()
-        geometry = self._geometries[position]
-        return (
-            f"The first is {self.source.table['id'][position]} ({geometry}). "
-            f"It {self._skip_reasons[geometry]}."
-        )
+        first = self.source.table[~self._suitable].iloc[0].to_dict()
+        geometry = Geometry.of(first)
+        return f"The first is {first['id']} ({geometry}). It {self._skip_reasons[geometry]}."
 
     def _require_a_suitable_volume(self) -> None:
         if not self._suitable.any():
@@ -158,9 +155,8 @@ class SegmentLayersJob(SetJob):
         table = self.source.shard_table(list(self.source.shard_counts)[index])
         self.model.to(pick_device(exact=True))
         with write_volume_shard(path) as shard:
-            for (position, row), seen in zip(
-                table.iterrows(), self._seen.among(table), strict=True
-            ):
+            rows = table.to_dict("records")
+            for position, row, seen in zip(table.index, rows, self._seen.among(table), strict=True):
                 geometry = Geometry.of(row)
                 try:
                     self.model.frame(geometry)
