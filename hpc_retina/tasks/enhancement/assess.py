@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from hpc_retina.training.models import model_of
 _GRADER_TARGETS = {"quality_grader": "quality", "dr_grader": "dr_grade"}
 _DEFAULT_SEGMENTERS = ("builtin:vessels", "builtin:lesions")
 _MIN_SEGMENTED_SIDE = 256
+_CROPS_CHECKED = 100
 
 
 @dataclass
@@ -141,6 +143,19 @@ class EnhancementAssessment(TableJob):
                 f"{partner.path} lacks {len(lacking):,} of the ids of {self.source.path} (first: "
                 f"{lacking[0]}).\nImages are paired by id, so their files need the same stems."
             )
+        if not made_from and name == "input":
+            self._check_same_crop(partner)
+
+    def _check_same_crop(self, before: ImageSet) -> None:
+        """Files that were cropped again no longer match their input pixel for pixel."""
+        for image_id, position in islice(self._positions["enhanced"].items(), _CROPS_CHECKED):
+            fov = before.mask(self._positions["input"][image_id])
+            if not np.array_equal(self.source.mask(position), fov):
+                raise UserError(
+                    f"{image_id} has another field of view in {self.source.path} than in "
+                    f"{before.path}, so the two were cropped differently.\nIngest the enhanced "
+                    f"files with --like {before.path}, which keeps their pixels."
+                )
 
     def _photograph(self, image_id: str) -> Photograph:
         """Masks are the input's, since a set that another tool enhanced may have none."""

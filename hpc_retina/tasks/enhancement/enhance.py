@@ -7,9 +7,14 @@ from typing import Any
 from hpc_retina.cluster.launch import launch
 from hpc_retina.ingest.export import ENHANCED_NOTE
 from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER, run_notes
+from hpc_retina.store.shards import open_shard, read_columns
 from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs
 from hpc_retina.tasks.enhancement.config import EnhanceSettings
-from hpc_retina.tasks.enhancement.inference import enhance_in_place, enhance_photograph
+from hpc_retina.tasks.enhancement.inference import (
+    CHANGE_COLUMN,
+    enhance_in_place,
+    enhance_photograph,
+)
 from hpc_retina.tasks.enhancement.networks import Enhancer
 from hpc_retina.tasks.files import FilesJob, Row, SourceFile
 
@@ -31,6 +36,17 @@ class EnhanceJob(AppliesRun[Enhancer], DerivedSetJob):
 
     def plan(self) -> list[str]:
         return [*super().plan(), *run_notes([self.run], self.options.other_cohort)]
+
+    def prepare(self) -> None:
+        """An unfinished set may have shards from before the safeguards, which are made again."""
+        super().prepare()
+        if self.read_manifest():
+            return
+        for path in filter(Path.exists, self.parts()):
+            with open_shard(path) as shard:
+                is_current = CHANGE_COLUMN in read_columns(shard)
+            if not is_current:
+                path.unlink()
 
     def transform(self, batch: Batch) -> Outputs:
         model, strength = self.model_on_device, self.options.strength

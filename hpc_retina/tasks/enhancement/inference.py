@@ -19,6 +19,7 @@ from hpc_retina.training.devices import to_unit
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
 
+CHANGE_COLUMN = "enhancement_change"
 NO_RETINA = "no usable retina, so left unchanged"
 _STRIP_PIXELS = 2**16
 """A strip of this size stays in the processor's cache."""
@@ -35,7 +36,7 @@ class Change:
 
     @property
     def columns(self) -> dict[str, float | str]:
-        return {"enhancement_change": round(self.grey_levels, 2), "enhancement_note": self.note}
+        return {CHANGE_COLUMN: round(self.grey_levels, 2), "enhancement_note": self.note}
 
 
 def correction_size(model: Enhancer, side: int) -> int:

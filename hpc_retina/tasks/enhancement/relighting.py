@@ -22,6 +22,8 @@ MAX_GAIN = 8.0
 """Detail is never amplified more than this, since only sensor and JPEG noise would be found."""
 MAX_NOISE_GAIN = 3.0
 """The same limit for the finest detail, which is mostly noise where a photograph is dark."""
+_MAX_SHARPENED_GAIN = 2.0
+"""And for what sharpening adds, which in a dark JPEG file is mostly the edges of its blocks."""
 _NOISE_SIGMA = 1 / 400
 """What counts as the finest detail, as a share of the side."""
 _BANDS = 3
@@ -52,8 +54,9 @@ class RestoringEnhancer(Enhancer):
         maps = self._light_correction(*shrink_field(sharp, mask, self.light_size))
         gain, offset = (stretch(plane, side) for plane in maps)
         noise_gain = gain.clamp_max(MAX_NOISE_GAIN)
-        denoised = field_smooth(sharp, mask, _NOISE_SIGMA * side)
-        return noise_gain, offset + noise_gain * lost_detail + (gain - noise_gain) * denoised
+        denoised = field_smooth(images, mask, _NOISE_SIGMA * side)
+        offset = offset + (gain - noise_gain) * denoised
+        return noise_gain, offset + gain.clamp_max(_MAX_SHARPENED_GAIN) * lost_detail
 
     def relight(self, images: Tensor, mask: Tensor) -> Tensor:
         """The second stage alone, on images of `light_size`."""

@@ -89,9 +89,13 @@ def test_halving_the_light_halves_the_contrast(marked, tmp_path):
 def test_sets_that_do_not_belong_together_are_refused(chain, trained, tmp_path):
     clean, poor, enhanced = chain
     other = degrade(data=clean, seed=1, out=tmp_path / "other")
-    files = {"stranger.png": encoded(Image.new("RGB", (96, 96), "orange"))}
+    files = {"stranger.png": encoded(Image.fromarray(phantom(99, 96, "left").image))}
     stranger = ingest(write_files(tmp_path / "in", files), size=96, out=tmp_path / "stranger")
+    wide = Image.fromarray(np.pad(phantom(0, 96, "left").image[12:-12], ((4, 4), (4, 4), (0, 0))))
+    again = write_files(tmp_path / "again", {"phantom000_left.png": encoded(wide)})
+    cropped_again = ingest(again, size=96, out=tmp_path / "cropped-again")
     for assessed, options, cause in [
+        (cropped_again, {"input": clean}, "with --like"),
         (enhanced, {"input": other}, "was not made from --input"),
         (enhanced, {"input": poor, "reference": other}, "was not made from --reference"),
         (enhanced, {"input": poor, "dr_grader": trained("grader")}, "--target dr_grade"),

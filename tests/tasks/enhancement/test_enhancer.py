@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -115,6 +117,14 @@ def test_enhance_keeps_columns_and_masks_and_marks_the_patients_it_knew(marked, 
         assert before["mask"].equal(after["mask"])
         assert not after["image"][:, ~after["mask"]].any()
     assert (images_of(out) != images_of(marked)).any()
+
+
+def test_an_unfinished_set_keeps_no_shard_from_before_the_safeguards(data, trained, tmp_path):
+    out = enhance(trained("enhancer"), data=data, out=tmp_path)
+    expected = table_of(out)
+    shutil.copyfile(ImageSet(data).shards[0], ImageSet(out).shards[0])
+    (out / "set.json").unlink()
+    assert table_of(enhance(trained("enhancer"), data=data, out=out)).equals(expected)
 
 
 def test_cyclegan_has_the_published_sizes_and_its_preset_trains(data, tmp_path):
