@@ -36,6 +36,9 @@ class SegmenterConfig(FundusConfig):
     """Levels of the U-Net. Each one more doubles how far it sees."""
     flips: bool = True
     """Predict the mean over four mirror images: slightly better, and four times slower."""
+    smoothing: Annotated[float, Field(ge=0, le=4)] = 0
+    """Sigma in pixels of a Gaussian blur before predicting. About 0.5 helps a model that learnt
+    from clean photographs to find faint vessels in noisy ones."""
     threshold: Annotated[float, Field(ge=0.01, le=0.99)] | None = None
     """The probability from which a pixel is in a mask (default: for each mask, the one with the
     best Dice on the validation patients)."""

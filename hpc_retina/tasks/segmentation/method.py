@@ -52,7 +52,13 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
         kinds = _chosen_masks(config, data.train)
         names = [name.removeprefix(PREDICTED) for name in kinds]
         self.model = Segmenter(
-            data.size, names, list(kinds.values()), config.width, config.depth, config.flips
+            data.size,
+            names,
+            list(kinds.values()),
+            config.width,
+            config.depth,
+            config.flips,
+            config.smoothing,
         )
         if config.threshold:
             self.model.thresholds.fill_(config.threshold)

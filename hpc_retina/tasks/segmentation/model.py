@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from hpc_retina.config.masks import MaskKind
 from hpc_retina.metrics.segmentation import LEVELS, POSITIVE_FROM
-from hpc_retina.nn.filters import field_smooth, shrink
+from hpc_retina.nn.filters import field_smooth, shrink, smooth
 from hpc_retina.nn.unet import UNet, level_channels
 from hpc_retina.store.resampling import resize_mask, resize_photograph
 from hpc_retina.training.method import Model
@@ -54,7 +54,7 @@ class Segmenter(Model):
     """A U-Net that runs at one size, with a threshold for each of its masks.
 
     `masks` are their names. With `flips`, a prediction is the mean over
-    the photograph's four mirror images.
+    the photograph's four mirror images. `smoothing` blurs a photograph by that many pixels first.
     """
 
     architecture = "segmenter-unet"
@@ -67,9 +67,18 @@ class Segmenter(Model):
         width: int,
         depth: int,
         flips: bool,
+        smoothing: float = 0,
     ) -> None:
-        super().__init__(size=size, masks=masks, kinds=kinds, width=width, depth=depth, flips=flips)
-        self.size, self.flips = size, flips
+        super().__init__(
+            size=size,
+            masks=masks,
+            kinds=kinds,
+            width=width,
+            depth=depth,
+            flips=flips,
+            smoothing=smoothing,
+        )
+        self.size, self.flips, self.smoothing = size, flips, smoothing
         self.masks = masks
         self.kinds = dict(zip(masks, kinds, strict=True))
         self.network = UNet(3, len(self.masks), level_channels(width, depth))
@@ -114,6 +123,8 @@ class Segmenter(Model):
         contrast = local_contrast(pixels.permute(0, 3, 1, 2), inside[:, None])
         # A small photograph is enlarged only now, or the black around it would darken its rim.
         contrast = resample(contrast, self.size)
+        if self.smoothing:
+            contrast = smooth(contrast, self.smoothing)
         if not self.flips:
             return self.forward(contrast).sigmoid()
         views = [self.forward(contrast.flip(axes)).sigmoid().flip(axes) for axes in _FLIPS]
