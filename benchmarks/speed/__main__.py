@@ -30,6 +30,7 @@ ROWS = {
     "assess": commands.assess,
     "start": commands.start,
     "tenfold": commands.tenfold,
+    "memory": commands.memory,
 }
 
 

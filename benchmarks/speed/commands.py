@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from inputs import Inputs, quietly
+from PIL import Image
 from steps import DEVICE
 from timing import COMMAND, GPU, ONE_CORE, check, command, race, report, spread
 
@@ -138,6 +140,37 @@ def tenfold(inputs: Inputs) -> None:
             f"{np.median(large[1]) / 1024:.0f} MB."
         )
         report(f"Ten times the data, {row}", time, detail, most=11)
+
+
+def memory(inputs: Inputs, counts: tuple[int, int] = (20_000, 200_000)) -> None:
+    """Peak memory at two sizes of set, and so at a million. Tiny images leave what grows."""
+    lines = [
+        "ingest ../photographs.zip --size 16 --out set",
+        "train gan --data set --preset smoke --out run",
+        "generate run --count 100 --out drawn",
+    ]
+    peaks = []
+    for count in counts:
+        (out := inputs.empty("memory") / "out").mkdir(parents=True)
+        _write_tiny_photographs(out.parent / "photographs.zip", count)
+        commands = ([sys.executable, "-c", MEASURED, *line.split()] for line in lines)
+        printed = (subprocess.check_output(words, cwd=out, env=ONE_CORE) for words in commands)
+        peaks.append([int(text.split()[-1]) / 1024 for text in printed])
+        print(f"{count:,} images: {[round(peak) for peak in peaks[-1]]} MB.", flush=True)
+    for line, small, large in zip(lines, *peaks, strict=True):
+        million = large + (large - small) * (10**6 - counts[1]) / (counts[1] - counts[0])
+        report(f"MB for a million, {line.split()[0]}", np.array([million]), "", most=6144)
+
+
+def _write_tiny_photographs(path: Path, count: int) -> None:
+    """Orange discs, each with a texture of its own, two to a patient."""
+    rng, (y, x) = np.random.default_rng(0), np.ogrid[-32:32, -32:32]
+    disc = (np.hypot(y, x) < 30)[..., None] * np.array([200, 110, 50])
+    with zipfile.ZipFile(path, "w") as archive:
+        for number in range(count):
+            pixels = disc * rng.uniform(0.7, 1, (16, 16, 1)).repeat(4, 0).repeat(4, 1)
+            with archive.open(f"{number // 2}_{('left', 'right')[number % 2]}.jpg", "w") as file:
+                Image.fromarray(pixels.astype(np.uint8)).save(file, "JPEG")
 
 
 def _commands(models: dict[str, Path], count: int) -> dict[str, list[object]]:
