@@ -43,7 +43,7 @@ def logs(folders: str | Path | Sequence[str | Path], **options: Any) -> list[Pat
 
 
 def _most_relevant_log(attempt: Attempt) -> Path | None:
-    """The first with an error or a kill in it. Else the head node's, or the one written last."""
+    """The first log that shows a failure. If none does, the head node's log or the newest one."""
     files = logs_of(attempt)
     for log in files:
         if re.search(r"Traceback|hpc-retina: ", last_allocation(log)) or cause_in([log]):

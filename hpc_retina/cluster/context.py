@@ -68,7 +68,7 @@ class JobContext:
 
     def load(self) -> Job:
         self.attempt.guard_writes()
-        load_plugins(sorted(self.private.glob("plugin-*.py")))
+        load_plugins(sorted(self.private.glob(versions.PLUGIN_COPIES)))
         job: Job = pickle.loads((self.private / "job.pickle").read_bytes())
         return job
 

@@ -142,7 +142,7 @@ def _start(
         if not awaited:
             name = job_progress.KEPT if isinstance(job, ArrayJob) else "0"
             job_progress.Progress(job.unit, *job.progress()).write(job.out, name)
-        versions.mention_changes(earlier)
+        versions.mention_changes(earlier, attempt)
         if profile and request:
             submission.submit(job, context, profile, request, after)
         else:

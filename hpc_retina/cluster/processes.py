@@ -36,7 +36,7 @@ class Resources:
 
 
 def local_resources(uses_torch: bool) -> Resources:
-    """The allocation's, inside a Slurm job, and otherwise the machine's."""
+    """The CPUs, GPUs and memory of this Slurm job on this node, or else of the whole machine."""
     env, process = os.environ, psutil.Process()
     cpus = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
     cpus = int(env.get("SLURM_CPUS_PER_TASK") or env.get("SLURM_CPUS_ON_NODE") or cpus)

@@ -11,11 +11,13 @@ from pathlib import Path
 from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
+from hpc_retina.store.atomic import checksum
 from hpc_retina.store.formats import read_versioned, write_versioned
 
 _PACKAGES = ("hpc-retina", "torch", "numpy", "scipy", "pillow", "h5py", "isal", "ray")
 _PACKAGE = Path(__file__).parent.parent
 _SHIPPED_FOLDERS = ("datasets", "slurm", "tune_spaces")
+PLUGIN_COPIES = "plugin-*.py"
 SOURCE = "hpc-retina's source"
 
 
@@ -53,6 +55,12 @@ def differences(before: dict[str, str], now: dict[str, str]) -> str:
     return "; ".join(f"{name} was {before[name]} and is {now.get(name)}" for name in changed)
 
 
+def _with_plugins(attempt: Attempt) -> dict[str, str]:
+    """The versions, and a checksum of the attempt's copy of each plug-in."""
+    copies = enumerate(sorted(attempt.private.glob(PLUGIN_COPIES)), 1)
+    return installed() | {f"plug-in {number}": checksum(file)[:12] for number, file in copies}
+
+
 def _file(attempt: Attempt) -> Path:
     return attempt.path.with_suffix(".versions")
 
@@ -61,17 +69,18 @@ def require_unchanged(attempt: Attempt) -> None:
     """Record the versions at an attempt's first start, and insist on them at any other."""
     if not _file(attempt).exists():
         with suppress(FileExistsError):
-            write_versioned(_file(attempt), "versions", installed(), exclusive=True)
-    if changes := differences(read_versioned(_file(attempt), "versions"), installed()):
+            write_versioned(_file(attempt), "versions", _with_plugins(attempt), exclusive=True)
+    if changes := differences(read_versioned(_file(attempt), "versions"), _with_plugins(attempt)):
         raise UserError(
             f"The code changed while {attempt.out} was being made: {changes}.\n"
             "Finished work is kept. Repeat the command to continue, with this code or the old."
         )
 
 
-def mention_changes(earlier: Attempt | None) -> None:
+def mention_changes(earlier: Attempt | None, attempt: Attempt) -> None:
+    """Say so if `attempt` continues the `earlier` one with other code."""
     recorded = (
         read_versioned(_file(earlier), "versions") if earlier and _file(earlier).exists() else {}
     )
-    if changes := differences(recorded, installed()):
+    if changes := differences(recorded, _with_plugins(attempt)):
         say(f"Continuing with other code than the last attempt had: {changes}.")

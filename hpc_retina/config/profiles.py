@@ -145,8 +145,9 @@ def load_profile(placement: Placement) -> Profile | None:
     """The profile that `--slurm` names, with the flags applied."""
     flags = placement.model_dump(include=set(_OVERRIDES), exclude_none=True)
     if placement.slurm is None:
-        for name in flags:
-            raise UserError(f"{flag(name)} changes a Slurm profile. Add one, as in --slurm cpu.")
+        if flags:
+            given = flag(next(iter(flags)))
+            raise UserError(f"{given} changes a Slurm profile. Add one, as in --slurm cpu.")
         return None
     file = find_toml("slurm", placement.slurm)
     values = read_toml(file)

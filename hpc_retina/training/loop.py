@@ -175,6 +175,8 @@ class TrainingLoop:
         loader_workers = self.runtime.loader_workers
         if loader_workers is None:
             loader_workers = default_loader_workers(self.distributed.device)
+        elif loader_workers and self.method.batch_in_one_process and self.distributed.is_main:
+            say("--loader-workers is not used: this method reads its batches in one process.")
         with closing(batches(self.method, self.distributed, steps, loader_workers)) as stream:
             for done, batch in enumerate(stream, steps.start + 1):
                 self.step(batch)

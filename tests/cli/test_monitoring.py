@@ -163,14 +163,16 @@ def test_verify_sets_damage_aside_and_a_repeat_rebuilds_it(data, tmp_path):
 
 def test_a_restart_under_other_code_is_noticed(tmp_path, monkeypatch, capsys):
     attempt = Attempt.take(tmp_path, None, "train")
+    write_files(attempt.private, {"plugin-000.py": "a = 1"})
     for _ in range(2):
         versions.require_unchanged(attempt)
     changed = versions.installed() | {"torch": "99"}
     monkeypatch.setattr(versions, "installed", lambda: changed)
     with pytest.raises(UserError, match=r"torch was 2.* and is 99"):
         JobContext(attempt, 1).begin()
-    versions.mention_changes(attempt)
-    assert "other code" in capsys.readouterr().out
+    write_files(attempt.private, {"plugin-000.py": "a = 2"})
+    versions.mention_changes(attempt, attempt)
+    assert re.search("other code.*torch was.*plug-in 1 was", capsys.readouterr().out)
 
 
 def test_a_job_requeues_while_it_gets_on_and_gives_up_when_it_does_not(tmp_path, monkeypatch):

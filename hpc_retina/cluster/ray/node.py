@@ -90,7 +90,7 @@ class Node:
 
     @property
     def over_file(self) -> Path:
-        """Tells the nodes that still wait for the head that there will be none."""
+        """Appears when the head node has finished, so that other nodes stop waiting to join it."""
         return self.rendezvous / "over"
 
     @property
@@ -235,7 +235,7 @@ def _start_head(node: Node, scratch: Path, driver: Callable[[], None]) -> None:
     node.joined_file.touch()
 
     def notice_lost_nodes() -> None:
-        """Ray Train would wait for a lost node to come back, which it never does."""
+        """Report a dead node as the job's outcome. Ray Train would wait for it for ever."""
         while members <= _live_nodes():
             time.sleep(2)
         write_text(node.outcome_file, "lost")
