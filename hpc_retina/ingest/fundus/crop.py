@@ -6,6 +6,7 @@ near-black retina from a grey border, or a blown-out one from its own halo.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,7 @@ class Field:
             inside &= (xs - x) ** 2 <= radius**2 - (ys[:, None] - y) ** 2
         return inside
 
+    @cached_property
     def pixels(self) -> NDArray[np.bool_]:
         """Which pixels of the frame lie in the field: (height, width)."""
         return self.contains(*(np.arange(0.5, side, dtype=np.float64) for side in self.frame))
@@ -148,19 +150,21 @@ def field_mask(field: Field, size: int) -> NDArray[np.bool_]:
 
 def _is_whole_retina(field: Field, grey: Floats) -> bool:
     """Whether the retina ends at this circle. Vessels and lesions line up in circles too."""
-    inside = field.pixels()
+    inside = field.pixels
     if inside.all():
         return False
-    border, *middle = _quantiles(grey[~inside], 0.1, 0.4, 0.5, 0.6)
+    outside = grey[~inside]
+    border, *middle = _quantiles(outside, 0.1, 0.4, 0.5, 0.6)
     darker, typical, brighter = np.log(np.add(middle, 3))
     retina = _quantiles(grey[inside], 0.5)[0]
     contrast = np.log(retina + 3) - typical
     plain_border = brighter - darker < 0.01
     if not (contrast > 0.55 or (plain_border and abs(contrast) > _MIN_CONTRAST)):
         return False
-    lit = grey > border + max(6, 0.15 * (retina - border))
-    much_is_outside = np.count_nonzero(lit & ~inside) > 0.15 * np.count_nonzero(inside)
-    return not (much_is_outside and _share_of_rim_crossed(field, grey, lit) > 0.3)
+    lit_level = border + max(6, 0.15 * (retina - border))
+    if np.count_nonzero(outside > lit_level) <= 0.15 * np.count_nonzero(inside):
+        return True
+    return _share_of_rim_crossed(field, grey, grey > lit_level) <= 0.3
 
 
 def _share_of_rim_crossed(field: Field, grey: Floats, lit: NDArray[np.bool_]) -> float:
@@ -178,7 +182,7 @@ def _share_of_rim_crossed(field: Field, grey: Floats, lit: NDArray[np.bool_]) ->
 
 
 def _quantiles(levels: Floats, *shares: float) -> NDArray[np.intp]:
-    """Of whole grey levels, by counting, which is far quicker than sorting."""
+    """Quantiles of whole grey levels, by counting, which is far quicker than sorting."""
     counts = np.bincount(levels.astype(np.intp)).cumsum()
     return np.searchsorted(counts, np.multiply(shares, len(levels)))
 

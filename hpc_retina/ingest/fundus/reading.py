@@ -35,7 +35,7 @@ def read_photograph(data: bytes, size: int | None = None) -> tuple[Photograph, F
         field = replace(field, text=find_text(detailed.image, field))
     if field.is_fallback and screening.is_blank(grey, field):
         raise Unusable("it shows no retina: it is a blank frame, or a mask with little marked")
-    if screening.is_mask(photograph.image):
+    if screening.is_mask(photograph.image, grey, field):
         raise Unusable("it has only a few flat colours, so it is a mask and not a photograph")
     if screening.has_several_fields(grey, field):
         raise Unusable("it shows two or more fields of view: save each eye as a file of its own")

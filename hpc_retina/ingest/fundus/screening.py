@@ -12,44 +12,61 @@ _EDGE_STEP = 24
 _PAPER_LEVEL = 200
 
 
-def is_mask(image: Image.Image) -> bool:
+def is_mask(image: Image.Image, grey: Floats, field: Field) -> bool:
     """Whether an RGB picture is a few flat colours, apart from blur and JPEG noise at their edges.
 
     A retina is shaded, so most of its pixels are neither flat nor at an edge.
     """
-    scale = min(1, SEARCH_SIZE / max(image.size))
-    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-    small = image.resize(size, Image.Resampling.NEAREST)
-    # Counting gives up early on a photograph, which has far more colours than any mask.
-    if (counted := small.getcolors(size[0] * size[1] // 8)) is None:
+    if not field.is_fallback:  # most photographs end here
+        levels = np.sort(np.bincount(grey[::4, ::4][field.pixels[::4, ::4]].astype(np.intp)))
+        if levels[-_MASK_COLOURS:].sum() < 0.6 * levels.sum():
+            return False
+    small = _sampled(image, SEARCH_SIZE)
+    share, commonest = _commonest_colours(small)
+    if share < 0.6:
         return False
-    commonest = sorted(counted, reverse=True)[:_MASK_COLOURS]
-    if sum(count for count, _ in commonest) < 0.6 * size[0] * size[1]:
-        return False
-    if len(counted) <= _MASK_COLOURS:
+    if share == 1:
         return True
     pixels = np.asarray(small).astype(np.int16)
     # JPEG noise spreads through the 8 px block of an edge, and further in colour.
-    window = 2 * round(12 * scale) + 3
+    window = 2 * round(12 * small.width / image.width) + 3
     at_edge = ndimage.morphological_gradient(pixels, (window, window, 1)).max(axis=2) > _EDGE_STEP
-    distance = np.min([np.abs(pixels - colour).max(axis=2) for _, colour in commonest], axis=0)
+    distance = np.min([np.abs(pixels - colour).max(axis=2) for colour in commonest], axis=0)
     shaded = (distance > 0) & ~at_edge
     from_pure_colour = np.minimum(pixels, 255 - pixels).max(axis=2)
     broad_and_uneven = ndimage.minimum_filter(np.minimum(distance, from_pure_colour), 5) > 16
     return bool(at_edge.any() and shaded.mean() < 0.01 and broad_and_uneven.mean() < 0.01)
 
 
+def _sampled(image: Image.Image, long_side: int) -> Image.Image:
+    """Some of a picture's pixels, with no new colours mixed from them."""
+    scale = min(1, long_side / max(image.size))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.NEAREST)
+
+
+def _commonest_colours(image: Image.Image) -> tuple[float, np.ndarray]:
+    """The share of an RGB picture that its few commonest colours fill, and those colours."""
+    codes, counts = np.unique(np.asarray(image.convert("RGBX")).view(np.uint32), return_counts=True)
+    top = np.argsort(-counts, kind="stable")[:_MASK_COLOURS]
+    return counts[top].sum() / counts.sum(), codes[top].view(np.uint8).reshape(-1, 4)[:, :3]
+
+
 def is_blank(grey: Floats, field: Field) -> bool:
     """Whether a thumbnail without a circle shows nothing but noise, specks and text."""
-    levels = ndimage.median_filter(grey, 5)[field.pixels()]
+    levels = ndimage.median_filter(grey, 5)[field.pixels]
     return len(levels) == 0 or bool(np.ptp(np.quantile(levels, [0.01, 0.99])) <= 3)
 
 
 def has_several_fields(grey: Floats, field: Field) -> bool:
     """Whether a thumbnail holds two large round areas on a plain black or white background."""
+    if not field.is_fallback:
+        outside = grey[::4, ::4][~field.pixels[::4, ::4]]
+        if np.count_nonzero(np.abs(outside - grey[0, 0]) > 6) < 0.05 * grey[::4, ::4].size:
+            return False
     levels = grey.astype(np.intp)
     counts = np.convolve(np.bincount(levels.ravel(), minlength=256), np.ones(3), "same")
-    inside = field.pixels()
+    inside = field.pixels
     for background in (np.argmax(counts[:48]), 230 + np.argmax(counts[230:])):
         corners = np.abs(levels[[0, 0, -1, -1], [0, -1, 0, -1]] - background) <= 3
         if counts[background] < 0.06 * grey.size or corners.sum() < 2:
@@ -88,7 +105,7 @@ def _has_two_round_areas(lit: np.ndarray, circle: np.ndarray | None) -> bool:
 def is_mostly_paper(grey: Floats, field: Field) -> bool:
     """Whether much of a thumbnail is white, not counting a circular field."""
     white = grey > _PAPER_LEVEL
-    return bool((white if field.is_fallback else white & ~field.pixels()).mean() > 0.3)
+    return bool((white if field.is_fallback else white & ~field.pixels).mean() > 0.3)
 
 
 def is_report_page(image: Image.Image, field: Field) -> bool:

@@ -20,6 +20,7 @@ TEXT_SEARCH_SIZE = 1600
 _CONTRASTS = (30, 60, 110, 170)
 """Grey levels between a stroke and its background. Letters that touch come apart at the higher."""
 _BLACK_LEVEL = 24
+_MIN_STROKE_PIXELS = 8
 _MAX_MARKS = 3000
 _EDGE_SHARE = 0.2
 """Cameras write within this share of the frame from its edge."""
@@ -33,12 +34,12 @@ def may_hold_text(image: Image.Image, field: Field) -> bool:
     strokes = 0
     for top in (0, image.height - band):
         strip = image.crop((0, top, image.width, top + band))
-        green = np.asarray(strip.getchannel("G"), dtype=np.int16)
+        green = np.asarray(strip.getchannel("G")).astype(np.int16)
         ridge = green[:, 2:-2] - np.maximum(green[:, :-4], green[:, 4:]) > 40
-        if ridge.any():
+        if np.count_nonzero(ridge) >= _MIN_STROKE_PIXELS:
             ys = (np.arange(top, top + band, dtype=np.float64) + 0.5) * scale
             strokes += np.count_nonzero(ridge & field.contains(xs, ys))
-    return strokes >= 8
+    return strokes >= _MIN_STROKE_PIXELS
 
 
 def find_text(image: Image.Image, field: Field) -> tuple[Box, ...]:
