@@ -22,6 +22,7 @@ _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GZIP_MAGIC = b"\x1f\x8b"
 _PNG_DEPTH_AT = 24
 _BIT_DEPTHS = (8, 12, 16)
+_NEARLY_BLACK = 16
 _JPEG_TOLERANCE = 32
 """How far JPEG compression may have moved a mask's value."""
 
@@ -70,10 +71,10 @@ def decode_mask(data: bytes, values: Sequence[int | tuple[int, int, int]] = ()) 
         if image.mode.startswith(("I", "F")):
             return np.isin(image, values) if values else np.asarray(image) > 0
         if image.mode in ("1", "L") and not (values or image.has_transparency_data):
-            return np.asarray(image) > (127 if lossy else 0)
+            return _not_black(np.asarray(image.convert("L")), lossy)
         rgb = np.asarray(_to_rgb(image))
     if not values:
-        return np.maximum.reduce(np.moveaxis(rgb, 2, 0)) > (127 if lossy else 0)
+        return _not_black(np.maximum.reduce(np.moveaxis(rgb, 2, 0)), lossy)
     mask = np.zeros(rgb.shape[:2], dtype=bool)
     for value in values:
         distance = np.abs(rgb - np.asarray(value, dtype=np.int16)).max(axis=2)
@@ -82,6 +83,12 @@ def decode_mask(data: bytes, values: Sequence[int | tuple[int, int, int]] = ()) 
             matches = np.asarray(image) == value
         mask |= matches
     return mask
+
+
+def _not_black(levels: np.ndarray, lossy: bool) -> np.ndarray:
+    """A palette's black may be a few levels above 0, as in DRIVE's second observer's files."""
+    black = levels.min() if levels.min() < _NEARLY_BLACK else 0
+    return np.asarray(levels > (127 if lossy else black))
 
 
 def _unzipped(data: bytes) -> bytes:

@@ -45,6 +45,7 @@ def test_values_may_be_colours_or_palette_indices_and_survive_jpeg():
     indexed = disc_and_cup(0, 1, 2, "P")
     indexed.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
     assert (decode_mask(encoded(coloured), [(0, 0, 255)]) == cup).all()
+    assert (decode_mask(encoded(disc_and_cup(3, 3, 252), "GIF")) == cup).all()
     assert (decode_mask(encoded(indexed), [2]) == cup).all()
     assert (decode_mask(encoded(disc_and_cup(255, 128, 0), "JPEG"), [0]) != cup).sum() < 12
 
