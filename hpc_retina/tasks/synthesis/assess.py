@@ -40,12 +40,11 @@ from hpc_retina.tasks.synthesis.evaluated_sets import (
 from hpc_retina.tasks.synthesis.memorisation import Screen
 from hpc_retina.tasks.synthesis.report import write_closest_pairs, write_synthesis_report
 from hpc_retina.tasks.synthesis.verdicts import synthesis_verdicts
-from hpc_retina.tasks.synthesis.vessels import VESSEL_MEASURES, segment_vessels, tree_measures
+from hpc_retina.tasks.synthesis.vessels import VesselMeter
 from hpc_retina.training.devices import pick_device
 
 PAIRS = f"{PATIENT_DATA}/closest_pairs.html"
 _PAIR_COUNT, _GRID_COUNT, _BATCH = 16, 24, 64
-_MEASURES = [*COLUMNS, *VESSEL_MEASURES]
 _INTERNAL = ["position", "patient", "patient_known", "sampled", "features", "closest"]
 
 
@@ -93,6 +92,10 @@ class SynthesisAssessment(TableJob):
             Screen.load(c.run.path / SCREEN, pick_device(exact=True)) if c.run else fallback
             for c in self.evaluated_sets
         ]
+
+    @cached_property
+    def _vessels(self) -> VesselMeter:
+        return VesselMeter(self._size)
 
     @property
     def _size(self) -> int:
@@ -173,27 +176,33 @@ class SynthesisAssessment(TableJob):
     def _described(self, images: ImageSet, shard: int, rows: pd.DataFrame) -> pd.DataFrame:
         """Every row's measures, and the sampled rows' features. Both are cached for those."""
         size, network = self._size, self._features
+        names, segmenter = [*COLUMNS, *self._vessels.names], self._vessels.run
 
         def pictures(positions: Iterable[int]) -> Iterator[np.ndarray]:
             return (resize_photograph(images.image(at), images.mask(at), size) for at in positions)
 
         def measures(positions: list[int]) -> np.ndarray:
-            fields = (resize_mask(images.mask(at), size) for at in positions)
-            found = list(map(_measures, pictures(positions), fields))
-            return np.reshape(found, (len(positions), len(_MEASURES)))
+            table = np.empty((len(positions), len(names)))
+            for row, image, position in zip(table, pictures(positions), positions, strict=True):
+                fov = resize_mask(images.mask(position), size)
+                values = channel_statistics(image, fov) | self._vessels.measure(image, fov)
+                row[:] = [values[name] for name in names]
+            return table
 
-        values, cached = np.empty((len(rows), len(_MEASURES))), rows["sampled"] & bool(network)
+        values, cached = np.empty((len(rows), len(names))), rows["sampled"] & bool(network)
         values[~cached] = measures(rows["position"][~cached].tolist())
         vectors = pd.Series([None] * len(rows), dtype=object)
         if network and (positions := rows["position"][cached].tolist()):
             cache = self.options.cache or default_cache()
             key = images.manifest["shards"][shard]["sha256"], images.shard_start(shard), size
-            values[cached] = remembered(cache, [installed(), key], positions, measures)
+            values[cached] = remembered(
+                cache, [installed(), segmenter and segmenter.identity, key], positions, measures
+            )
             found = remembered(
                 cache, [network.cache_key, key], positions, lambda at: network.of(pictures(at))
             )
             vectors[cached] = pd.Series(list(found), rows.index[cached], dtype=object)
-        return pd.DataFrame(values, columns=_MEASURES).assign(features=vectors)
+        return pd.DataFrame(values, columns=names).assign(features=vectors)
 
     def conclude(self) -> dict[str, Any]:
         kept: list[pd.DataFrame] = []
@@ -225,6 +234,7 @@ class SynthesisAssessment(TableJob):
             "size": self._size,
             "backbone": self._features
             and f"{Path(self.options.backbone).name}, class token at {SIDE} px",
+            "vessels": {"method": self._vessels.method, "measures": self._vessels.names},
             "images": dict(counts),
             **compare(sets, samples[FLOOR]),
             "copies": {
@@ -273,11 +283,6 @@ class SynthesisAssessment(TableJob):
             for one in self.evaluated_sets
             if one.name in closest
         }
-
-
-def _measures(image: np.ndarray, fov: np.ndarray) -> list[float]:
-    found = channel_statistics(image, fov) | tree_measures(segment_vessels(image, fov), fov)
-    return [found[name] for name in _MEASURES]
 
 
 def _sample(rows: pd.DataFrame) -> Sample:

@@ -13,13 +13,14 @@ import numpy as np
 import pandas as pd
 from scipy.stats import wasserstein_distance
 
+from hpc_retina.metrics.bootstrap import Estimate
 from hpc_retina.metrics.distributions import (
     NEIGHBOUR,
     frechet_distance,
     kernel_distance,
     neighbourhoods,
 )
-from hpc_retina.tasks.synthesis.vessels import VESSEL_MEASURES
+from hpc_retina.tasks.synthesis.vessels import SHAPE_MEASURES, TREE_MEASURES
 
 STATISTICS = ("mean", "variance", "skewness", "kurtosis", "entropy")
 CHANNELS = ("red", "green", "blue")
@@ -104,17 +105,16 @@ def compare(sets: Mapping[str, Sample], reference: Sample) -> dict[str, Any]:
             rounds[name].append(_figures(sample.take(chosen), yardstick))
     tables = {name: pd.DataFrame(figures) for name, figures in rounds.items()}
     figures = {
-        name: {
-            figure: {
-                "value": values.mean(),
-                "low": values.quantile(0.05),
-                "high": values.quantile(0.95),
-            }
-            for figure, values in table.items()
-        }
+        name: {figure: _over_rounds(values.dropna()) for figure, values in table.items()}
         for name, table in tables.items()
     }
     return {"sample_size": count, "rounds": ROUNDS, "figures": figures}
+
+
+def _over_rounds(values: pd.Series) -> Estimate:
+    if not len(values):
+        return Estimate(value=None, low=None, high=None)
+    return Estimate(value=values.mean(), low=values.quantile(0.05), high=values.quantile(0.95))
 
 
 def _figures(sample: Sample, yardstick: Sample) -> dict[str, float]:
@@ -123,7 +123,8 @@ def _figures(sample: Sample, yardstick: Sample) -> dict[str, float]:
         pair = sample.features, yardstick.features
         figures |= {"kid": kernel_distance(*pair), "frechet_distance": frechet_distance(*pair)}
         figures |= neighbourhoods(*pair)
-    figures |= {name: float(sample.rows[name].mean()) for name in VESSEL_MEASURES}
+    vessels = sample.rows.filter(items=[*TREE_MEASURES, *SHAPE_MEASURES]).astype(float)
+    figures |= {str(name): float(values.mean()) for name, values in vessels.items()}
     for statistic in STATISTICS:
         ours, theirs = sample.colours(statistic), yardstick.colours(statistic)
         gaps = map(wasserstein_distance, ours.T, theirs.T)

@@ -20,7 +20,6 @@ from hpc_retina.tasks.synthesis.comparison import (
     halves,
 )
 from hpc_retina.tasks.synthesis.verdicts import screened_against, synthesis_verdicts
-from hpc_retina.tasks.synthesis.vessels import VESSEL_MEASURES
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#b8a900", "#000000")
 _REAL_COLOUR = "#888888"
@@ -36,7 +35,9 @@ def write_synthesis_report(
 ) -> None:
     colours = {**dict(zip(samples, _COLOURS, strict=False)), FLOOR: _REAL_COLOUR}
     drawn = {
-        "vessels": _histograms(samples, [VESSEL_MEASURES], colours),
+        "vessels": _histograms(
+            samples, np.reshape(facts["vessels"]["measures"], (-1, 3)).tolist(), colours
+        ),
         "histograms": _histograms(
             samples, [[f"{s}_{c}" for s in STATISTICS] for c in CHANNELS], colours
         ),
@@ -102,12 +103,13 @@ def _histograms(
     figure = Figure(figsize=(10, 0.6 + 1.6 * len(layout)), layout="constrained")
     panels = figure.subplots(len(layout), len(layout[0]), squeeze=False)
     for axes, column in zip(panels.ravel(), np.ravel(layout), strict=True):
-        spans = [sample.rows[column].quantile([0.005, 0.995]) for sample in samples.values()]
-        low, high = np.min(spans), np.max(spans)
+        columns = {name: s.rows[column].astype(float).dropna() for name, s in samples.items()}
+        spans = [values.quantile([0.005, 0.995]) for values in columns.values() if len(values)]
+        low, high = (np.min(spans), np.max(spans)) if spans else (0, 1)
         edges = np.histogram_bin_edges([], _BINS, (low, high))
         steps = []
         for name, sample in samples.items():
-            shares = np.histogram(sample.rows[column].clip(low, high), edges)[0] / len(sample.rows)
+            shares = np.histogram(columns[name].clip(low, high), edges)[0] / len(sample.rows)
             real = name == FLOOR
             style = {"fill": True, "alpha": 0.4, "zorder": 0} if real else {"linewidth": 1.2}
             steps.append(axes.stairs(shares, edges, color=colours[name], **style))

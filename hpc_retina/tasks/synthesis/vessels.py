@@ -1,18 +1,29 @@
-"""Measures that tell a connected vessel tree from vessel-like texture. They need no training.
+"""Measures that tell a connected vessel tree from vessel-like texture.
 
-They are proxies from a ridge filter, for comparing sets at one size, and not clinical measures.
+Large images are segmented by `builtin:vessels`. Small ones get a ridge filter, whose figures are
+proxies for comparing sets at one size, and not clinical measures.
 """
 
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from scipy import fft, ndimage
 from skimage.filters import apply_hysteresis_threshold
 from skimage.morphology import skeletonize
 
+from hpc_retina.builtin import locate
+from hpc_retina.metrics.segmentation import as_mask
 from hpc_retina.store.pictures import resize
+from hpc_retina.store.runs import Run
+from hpc_retina.tasks.segmentation.model import Segmenter
+from hpc_retina.tasks.segmentation.vessel_measures import measure_vessels
+from hpc_retina.training.devices import pick_device
+from hpc_retina.training.models import model_of
 
-VESSEL_MEASURES = ("vessel_density", "branch_length", "branch_points")
+SEGMENTER, MIN_SEGMENTED_SIZE = "builtin:vessels", 256
+TREE_MEASURES = ("vessel_density", "branch_length", "branch_points")
+SHAPE_MEASURES = ("vessel_calibre_fw", "vessel_tortuosity", "fractal_dimension")
+"""These need the segmenter."""
 
 GRID = 128
 _ACROSS_PX, _ALONG_PX, _FLANK_PX, _DIRECTIONS = 0.8, 3.0, 2.5, 8
@@ -23,6 +34,33 @@ _MIN_CONTRAST, _STRONG, _WEAK = 0.003, 4.5, 2.3
 _MIN_BRANCH = 0.25
 """A piece counts as connected once it spans this share of the image's width."""
 _EIGHT = np.ones((3, 3))
+
+
+class VesselMeter:
+    """Measures the vessels of `size` px images, in the best way that their size allows."""
+
+    def __init__(self, size: int) -> None:
+        self._segments = size >= MIN_SEGMENTED_SIZE
+        self.method = SEGMENTER if self._segments else "a ridge filter"
+        self.names = (*TREE_MEASURES, *SHAPE_MEASURES) if self._segments else TREE_MEASURES
+        self.run = Run(locate(SEGMENTER)) if self._segments else None
+
+    @cached_property
+    def _segmenter(self) -> Segmenter:
+        assert self.run
+        return model_of(self.run, Segmenter).to(pick_device(exact=True))
+
+    def measure(self, image: np.ndarray, fov: np.ndarray) -> dict[str, float]:
+        """A shape measure is NaN for an image without vessels."""
+        if not self._segments:
+            return tree_measures(segment_vessels(image, fov), fov)
+        vessels = as_mask(self._segmenter.predict(image[None], fov[None])["vessels"][0])
+        values = {
+            name: float(value) for name, value in measure_vessels(vessels, fov).values.items()
+        }
+        connected = values["vessel_length_fw"] * values["largest_tree_share"]
+        values["branch_length"] = float(np.nan_to_num(connected))
+        return {name: values[name] for name in self.names}
 
 
 @cache
@@ -69,4 +107,4 @@ def tree_measures(vessels: np.ndarray, fov: np.ndarray) -> dict[str, float]:
         tree.sum() / len(vessels),
         ndimage.label(junctions, _EIGHT)[1],
     )
-    return dict(zip(VESSEL_MEASURES, map(float, values), strict=True))
+    return dict(zip(TREE_MEASURES, map(float, values), strict=True))

@@ -127,3 +127,18 @@ def test_the_reference_keeps_the_trainings_filter_beside_the_users(real, trained
     out = assess(drawn, reference=real, features=False, where="split=test", out=tmp_path / "out")
     expected = table_of(real).query("quality == 0 and split == 'test'")
     assert json_of(out / "metrics.json")["images"]["real"] == len(expected)
+
+
+def test_large_images_are_measured_by_the_built_in_segmenter(photographs, tmp_path):
+    files = sorted(photographs.glob("*_left.jpg"))[:20]
+    real = ingest(files, size=256, out=tmp_path / "real")
+    rows = {"id": [f"phantom{patient:03}_left" for patient in range(6)]}
+    flat = altered_set(real, lambda image: 0 * image + 100, tmp_path / "flat", rows)
+    out = assess(flat, reference=real, features=False, other_cohort=True, out=tmp_path / "out")
+    metrics = json_of(out / "metrics.json")
+    assert metrics["vessels"]["method"] == "builtin:vessels"
+    figures = metrics["figures"]
+    assert (
+        figures["flat"]["branch_length"]["value"] < figures["real"]["branch_length"]["value"] / 10
+    )
+    assert 1 < figures["real"]["fractal_dimension"]["value"] < 2
