@@ -96,7 +96,7 @@ def _checksum_if_readable(shard: Path) -> str | None:
 
 
 def _move_aside(folder: Path, shards: Sequence[Path]) -> None:
-    """So that a repeat finds them missing. `set.json` stays, since it holds their checksums."""
+    """Move damaged shards away, so that a repeat finds them missing and rebuilds them."""
     earlier = Attempt.newest(folder)
     if (earlier and earlier.alive()) or not (attempt := Attempt.take(folder, earlier, None)):
         raise UserError(f"Another command has begun to make {folder}. Verify it afterwards.")

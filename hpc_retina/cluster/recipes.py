@@ -22,7 +22,7 @@ def make_recipe(job: Job, *, inputs_exist: bool = True) -> Recipe:
 
 
 def pin(job: Job, recipe: Recipe) -> None:
-    """Record `recipe` in the folder. What a provisional one lacks stays as it was recorded."""
+    """Record `recipe` in the folder. Settings that are not known yet keep their earlier values."""
     if "inputs" not in recipe and not _blank(job) and (earlier := _pinned(job)):
         recipe = {**earlier, **recipe, "settings": earlier["settings"] | recipe["settings"]}
     write_versioned(job.out / JOB / RECIPE, "recipe", recipe)

@@ -21,6 +21,8 @@ class MethodConfig(Settings):
     """A method's settings. A subclass's defaults are its `default` preset, and its docstring is
     the help of its `train` command."""
 
+    modality: ClassVar[str] = "fundus"
+    """What the method trains on: "fundus" or "oct"."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
     """What each preset changes in the defaults."""
     preset_help: ClassVar[Mapping[str, str]] = {}

@@ -23,6 +23,7 @@ class Defaults:
     def __init__(self, out: Path | None = None) -> None:
         recipe = read_recipe(out) if out else None
         self._recorded: dict[str, Any] = (recipe or {}).get("defaults", {})
+        self.folder_is_begun = recipe is not None
         self.used: dict[str, Any] = {}
 
     def settings(

@@ -37,16 +37,16 @@ def classes_of(train: ImageDataset, name: str, flag: str) -> list[Label]:
 
 
 def of_classes(
-    pool: ImageDataset, name: str, classes: Sequence[Label]
+    dataset: ImageDataset, name: str, classes: Sequence[Label]
 ) -> tuple[ImageDataset, np.ndarray]:
     """The rows that have one of `classes`, and each one's place among them."""
-    places = pd.Index(classes).get_indexer(pd.Index(pool.table[name]))
-    return pool.subset(places >= 0), places[places >= 0]
+    places = pd.Index(classes).get_indexer(pd.Index(dataset.table[name]))
+    return dataset.subset(places >= 0), places[places >= 0]
 
 
 def describe_classes(train: ImageDataset, name: str, flag: str) -> str:
     classes, column = classes_of(train, name, flag), train.table[name]
-    counts = (f"{(column == label).sum():,} {class_name(name, label)}" for label in classes)
+    counts = (f"{class_name(name, label)}: {(column == label).sum():,}" for label in classes)
     unknown = (~labelled(column)).sum()
     rest = f"; {unknown:,} without a label are not used" if unknown else ""
-    return f"Train images by {name}: {', '.join(counts)}{rest}."
+    return f"Train images for each {name}. {'; '.join(counts)}{rest}."

@@ -50,18 +50,18 @@ def select_images(
         raise UserError(
             f"Training stops at {config.max_size} px and the set has {size}. Pass --size."
         )
-    pool = ImageDataset.of(sets, size)
-    train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
+    dataset = ImageDataset.of(sets, size)
+    train, val = (dataset.subset(dataset.table["split"] == split) for split in ("train", "val"))
     if not len(train):
         raise UserError(
-            f"None of the {len(pool):,} chosen images is in the train split, which is all that "
+            f"None of the {len(dataset):,} chosen images is in the train split, which is all that "
             "`train` fits on.\nLoosen --where, or ingest more patients."
         )
     leaked = shared_with_train(sets, train.table, val.table)
     data = TrainingData(train, val.subset(~leaked), size)
     notes = [
         f"Fitting on {len(train):,} train images and validating on {len(data.val):,} val images, "
-        f"at {size} px. The {len(pool) - len(train) - len(val):,} test images are not read."
+        f"at {size} px. The {len(dataset) - len(train) - len(val):,} test images are not read."
     ]
     if leaked.any():
         notes.append(

@@ -1,16 +1,22 @@
 """`train --init`: starting a run from the weights of an earlier one, its parent."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hpc_retina.config.base import read_toml
+from hpc_retina.config.method import Pretrained
 from hpc_retina.errors import UserError
+from hpc_retina.metrics.leakage import OverlapFinder
 from hpc_retina.registry import method_spec
-from hpc_retina.store.atomic import checksum
-from hpc_retina.store.runs import Run, Seen
+from hpc_retina.store.runs import CONFIG, Run, Seen
+from hpc_retina.store.sets import ShardedSet
 from hpc_retina.store.tensors import read_tensors
 from hpc_retina.training import checkpoints
+from hpc_retina.training.data import TrainingData
 from hpc_retina.training.method import Method, Model
 from hpc_retina.training.models import model_of
 
@@ -25,20 +31,39 @@ def open_parent(path: Path, method: str) -> Run:
 
 
 def parent_settings(parent: Run) -> dict[str, Any]:
-    """The method's settings as the parent had them."""
+    """The method's settings as the parent had them. Its config.toml names pretrained weights."""
     declaration = method_spec(parent.method).config
     recorded = parent.manifest["recipe"]["settings"] | {"size": parent.manifest["size"]}
     settings = declaration.values_before_added() | recorded
+    if (file := parent.path / CONFIG).is_file():
+        written = read_toml(file)
+        settings |= {
+            name: written[name] for name in declaration.marked(Pretrained) if name in written
+        }
     return {name: value for name, value in settings.items() if name in declaration.model_fields}
 
 
-def parent_identity(parent: Run) -> list[str]:
-    """The checksums of the files that `initialize_from_parent` reads."""
-    return [parent.identity, *map(checksum, checkpoints.saved(parent.path)[-1:])]
+def without_parents_patients(
+    sets: Sequence[ShardedSet], data: TrainingData, parent: Run
+) -> tuple[TrainingData, list[str]]:
+    """`data` without the val images that the parent may have trained on, and a note on them."""
+    inputs = parent.manifest["recipe"]["inputs"]
+    # In the parent's own sets, the val split is still the one that it did not train on.
+    own_sets = set() if "init" in inputs else set(inputs["data"])
+    val, overlapping = data.val.table, set[str]()
+    for source in sets:
+        if own_sets.isdisjoint(map(source.identity_of_first, range(1, len(source.shards) + 1))):
+            finder = OverlapFinder([inherited_patients(parent)], source.cohort)
+            finder.search(source.table)
+            overlapping.update(source.table["patient"][finder.overlaps(source.table) > 0])
+    if not (leaked := val["patient"].isin(overlapping).to_numpy()).any():
+        return data, []
+    note = f"Val images left out, since the --init run has seen their patient: {leaked.sum():,}."
+    return replace(data, val=data.val.subset(~leaked)), [note]
 
 
 def inherited_patients(parent: Run) -> Seen:
-    """Whom the parent has seen. If it was shared without that list, there may be anybody."""
+    """The parent's patients, marked as incomplete if it was shared without that list."""
     return parent.seen or Seen([], [], others=True)
 
 

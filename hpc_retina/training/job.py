@@ -16,7 +16,7 @@ from hpc_retina.config.base import flag
 from hpc_retina.config.method import MethodConfig, Pretrained
 from hpc_retina.config.placement import PluginSettings
 from hpc_retina.errors import UserError, suggest_setting
-from hpc_retina.registry import load_plugins, method_spec
+from hpc_retina.registry import BUILT_IN_METHODS, load_plugins, method_spec
 from hpc_retina.store import pretrained, runs
 from hpc_retina.store.atomic import checksum, write_text
 from hpc_retina.store.defaults import Defaults
@@ -29,6 +29,7 @@ from hpc_retina.training.data import TrainingData, seen_in
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import Observer, fit
 from hpc_retina.training.method import Method
+from hpc_retina.training.models import check_architectures
 from hpc_retina.training.presets import config_text, preset_values, resolve_config
 from hpc_retina.training.report import write_training_report
 from hpc_retina.training.state import TrainState
@@ -40,6 +41,8 @@ def train(method: str, **options: Any) -> Path:
     """Train `method` on the sets `data` into the run `out`. Keywords are the command's flags."""
     load_plugins(PluginSettings.check({"plugin": options.get("plugin", [])}).plugin)
     settings = method_spec(method).config.model_fields
+    if taken := sorted(settings.keys() & TrainSettings.model_fields.keys()):
+        raise UserError(f"{method} declares the setting {taken[0]}, which `train` has. Rename it.")
     known = {*settings, *TrainSettings.model_fields}
     if unknown := sorted(options.keys() - known):
         hint = suggest_setting(unknown[0], known)
@@ -51,6 +54,9 @@ def train(method: str, **options: Any) -> Path:
     job = TrainJob(checked, method, preset, flags, defaults=defaults.used)
     if not any(map(_being_made, job.config_sources())):
         job.resolve_config(download=True)
+    else:  # a job cannot download, and may wait for a day
+        for name in flags.keys() & method_spec(method).config.marked(Pretrained):
+            pretrained.fetch(str(flags[name]))
     return launch(job)
 
 
@@ -112,7 +118,7 @@ class TrainJob(DistributedJob):
 
     @cached_property
     def sets(self) -> Sequence[ShardedSet]:
-        """A run that has begun keeps to its images, although `ingest` has appended more."""
+        """The opened sets. A resumed run ignores images that were appended after it began."""
         open_set = self.method_class.open_set
         sets = [open_set(nearest(path), self.options.where) for path in self.options.data]
         for images in sets:
@@ -147,7 +153,8 @@ class TrainJob(DistributedJob):
             if len(images.shards) < len(images.manifest["shards"])
         ]
         if self.parent:
-            notes.append(f"Fine-tuning from the weights of {self.parent.path.name}.")
+            data, left_out = finetuning.without_parents_patients(self.sets, data, self.parent)
+            notes += [f"Fine-tuning from the weights of {self.parent.path.name}.", *left_out]
         return data, notes + self.method_class.check(self.config, data)
 
     def upstream(self) -> Sequence[Path]:
@@ -167,7 +174,7 @@ class TrainJob(DistributedJob):
         for name, folder in self.weights.items():
             inputs[name] = checksum(folder / pretrained.WEIGHTS)
         if self.parent:
-            inputs["init"] = finetuning.parent_identity(self.parent)
+            inputs["init"] = self.parent.identity
         return inputs
 
     def _finished_length(self) -> int:
@@ -228,6 +235,8 @@ class TrainJob(DistributedJob):
                 f"{self.out} has a model but no checkpoint to continue from.\n"
                 "Restore its checkpoints folder, or train into a new --out."
             )
+        if self.method not in BUILT_IN_METHODS:
+            check_architectures(method_spec(self.method))
         if self.parent:  # refuse another architecture before the job is queued
             method = self.method_class(self.config, self.selection[0])
             finetuning.initialize_from_parent(method, self.parent)

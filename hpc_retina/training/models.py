@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hpc_retina.builtin import locate
+from hpc_retina.config.method import MethodSpec
 from hpc_retina.config.placement import PluginSettings
 from hpc_retina.errors import UserError
 from hpc_retina.registry import load_plugins, method_specs
@@ -40,12 +41,24 @@ def _model_class(file: Path, architecture: Any) -> type[Model]:
     for spec in method_specs():
         for method in spec.method_classes():
             for model in method.models:
-                if model.architecture == architecture:
+                if getattr(model, "architecture", None) == architecture:
                     return model
     raise UserError(
         f"{file} holds a model that this hpc-retina does not know ({architecture}).\n"
         "If a plug-in trained it, give that file as --plugin. Otherwise check the path, or upgrade."
     )
+
+
+def check_architectures(spec: MethodSpec) -> None:
+    """Refuse, before training, a method whose models could not be saved or told from others."""
+    for method in spec.method_classes():
+        for model in getattr(method, "models", ()) or [None]:
+            name = getattr(model, "architecture", None)
+            if not name or _model_class(Path(MODEL), name) is not model:
+                raise UserError(
+                    f"{method.__name__}.models must list its model classes, each with an "
+                    "`architecture` name that no other model has."
+                )
 
 
 def model_of(run: Run, capability: type[ModelT]) -> ModelT:

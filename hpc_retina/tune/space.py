@@ -156,7 +156,8 @@ def load_space(
         typed.trial_workers,
     )
     _check_values(space, path)
-    _check_used(space, [*fixed, *flags], path)
+    if not defaults.folder_is_begun:  # the first release accepted such a search
+        _check_used(space, [*fixed, *flags], path)
     return space
 
 
@@ -223,7 +224,10 @@ def _check_used(space: Space, given: Sequence[str], path: Path) -> None:
     unused = [space.config(values).unused_settings() for values in space.extremes()]
     for name in (*given, *(dimension.partition(".")[0] for dimension in space.dimensions)):
         if all(name in settings for settings in unused):
-            raise UserError(f"{path}: {name} has no effect with {unused[0][name]}. Leave it out.")
+            raise UserError(
+                f"{path}: {name} has no effect with {unused[0][name]}.\n"
+                "Leave it out, if need be in a copy of the space."
+            )
 
 
 def _check_values(space: Space, path: Path) -> None:

@@ -1,8 +1,9 @@
 import shutil
 
+import pandas as pd
 import pytest
 import torch
-from support import json_of
+from support import json_of, table_of
 
 import hpc_retina
 from hpc_retina import UserError
@@ -40,9 +41,24 @@ def test_a_fine_tuned_run_inherits_its_parents_patients_and_screen(trained, othe
     assert set(Run(run).seen.patients) > set(Run(parent).seen.patients)
     assert set(Run(run).seen.fingerprints) > set(Run(parent).seen.fingerprints)
     assert set(Screen.load(run / SCREEN).ids) > set(Screen.load(parent / SCREEN).ids)
-    assert json_of(run / "run.json")["recipe"]["inputs"]["init"][0] == Run(parent).identity
+    assert json_of(run / "run.json")["recipe"]["inputs"]["init"] == Run(parent).identity
+    shutil.copytree(parent, moved := run / ".parent", ignore=shutil.ignore_patterns("checkpoints"))
+    hpc_retina.train("vae", init=moved, data=other_clinic, images=16, out=run)
     with pytest.raises(UserError, match=r"input \(init\)"):
         hpc_retina.train("vae", preset="smoke", size=32, data=other_clinic, images=16, out=run)
+
+
+def test_the_parents_training_patients_are_not_validated_on(trained, photographs, tmp_path):
+    parent = trained("grader")
+    table = pd.read_csv(photographs / "labels.csv").assign(split=["train"] * 40 + ["val"] * 40)
+    table.to_csv(tmp_path / "labels.csv")
+    resplit = hpc_retina.ingest(
+        photographs, labels=tmp_path / "labels.csv", size=32, out=tmp_path / "set"
+    )
+    run = hpc_retina.train("grader", init=parent, data=resplit, images=16, out=tmp_path / "run")
+    seen = table_of(resplit).query("split == 'val'")["patient"].isin(Run(parent).seen.patients)
+    assert f"has seen their patient: {seen.sum()}." in " ".join(json_of(run / "run.json")["notes"])
+    assert seen.sum() > 30
 
 
 def test_a_parent_without_its_patient_data_gives_no_screen(trained, other_clinic, tmp_path):

@@ -61,6 +61,7 @@ class LayersConfig(MethodConfig):
     weight_decay: NonNegativeFloat = 0.05
     """Weight decay of AdamW."""
 
+    modality = "oct"
     preset_help: ClassVar = {"rathke": "The patch model of Rathke et al. (2014), with no network."}
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},

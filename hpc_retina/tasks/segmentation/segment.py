@@ -7,7 +7,7 @@ from typing import Any
 from hpc_retina.cluster.launch import launch
 from hpc_retina.ingest.sources import Entry
 from hpc_retina.metrics.leakage import run_notes
-from hpc_retina.registry import resolve
+from hpc_retina.registry import method_names, method_spec, resolve
 from hpc_retina.store.formats import read_versioned
 from hpc_retina.store.manifests import SET, read_recipe
 from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs
@@ -36,7 +36,8 @@ def _is_for_oct(run: Path, data: Path) -> bool:
     if not run.is_dir():
         return run.suffix.lower() == ".mat"
     recipe = read_recipe(run)
-    return recipe is not None and recipe["settings"].get("method") == "layers"
+    method = recipe["settings"].get("method") if recipe else None
+    return method in method_names() and method_spec(str(method)).config.modality == "oct"
 
 
 @dataclass

@@ -12,6 +12,7 @@ import pandas as pd
 
 from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob
 from hpc_retina.cluster.versions import installed
+from hpc_retina.config.base import flag
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
 from hpc_retina.nn.dinov2 import SIDE, Features
@@ -49,6 +50,9 @@ _INTERNAL = ["position", "patient", "patient_known", "sampled", "features", "clo
 
 
 def make_job(options: AssessSettings) -> "SynthesisAssessment":
+    unused = options.model_fields_set & {"backbone", "cache"}
+    if unused and not options.features:
+        raise UserError(f"{flag(min(unused))} has no effect with --no-features. Leave it out.")
     backbone = None
     try:
         backbone = pretrained.fetch(options.backbone) if options.features else None
@@ -84,9 +88,11 @@ class SynthesisAssessment(TableJob):
     def _screens(self) -> list[Screen | None]:
         """A set without its run is screened against the reference's train split."""
         fallback = None
-        if not all(one.run for one in self.evaluated_sets):
-            pool = ImageDataset.of([ImageSet(self._reference[0].path)], self._size)
-            train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
+        if not all(evaluated.run for evaluated in self.evaluated_sets):
+            dataset = ImageDataset.of([ImageSet(self._reference[0].path)], self._size)
+            train, val = (
+                dataset.subset(dataset.table["split"] == split) for split in ("train", "val")
+            )
             fallback = Screen.of(train, val) if len(train) else None
         return [
             Screen.load(c.run.path / SCREEN, pick_device(exact=True)) if c.run else fallback
@@ -102,20 +108,20 @@ class SynthesisAssessment(TableJob):
         return min(source.size for source in self.sources())
 
     def sources(self) -> list[ImageSet]:
-        return [*(one.images for one in self.evaluated_sets), self._reference[0]]
+        return [*(evaluated.images for evaluated in self.evaluated_sets), self._reference[0]]
 
     def settings(self) -> dict[str, Any]:
-        return {"where": self.options.where, "sample": self.options.sample}
+        return self.options.model_dump(include={"where", "sample", "other_cohort"})
 
     def inputs(self) -> dict[str, Any]:
         reference, scored, notes = self._reference
-        for one in self.evaluated_sets:
-            if (recipe := one.images.manifest["recipe"])["command"] == "enhance":
+        for evaluated in self.evaluated_sets:
+            if (recipe := evaluated.images.manifest["recipe"])["command"] == "enhance":
                 raise UserError(
-                    f"{one.images.path} is an enhanced set. Give the --data of its "
+                    f"{evaluated.images.path} is an enhanced set. Give the --data of its "
                     f"`{recipe['command']}` command as --input."
                 )
-        counts = [sum(one.images.shard_counts.values()) for one in self.evaluated_sets]
+        counts = [sum(evaluated.images.shard_counts.values()) for evaluated in self.evaluated_sets]
         sampled = scored[self._sample_ranks(len(scored))]
         if (
             not len(scored)
@@ -126,8 +132,8 @@ class SynthesisAssessment(TableJob):
                 f"several unseen patients; it has {len(sampled):,}.\n{notes[-1]}"
             )
         return {
-            "sets": [one.images.identity for one in self.evaluated_sets],
-            "runs": [one.run and one.run.identity for one in self.evaluated_sets],
+            "sets": [evaluated.images.identity for evaluated in self.evaluated_sets],
+            "runs": [evaluated.run and evaluated.run.identity for evaluated in self.evaluated_sets],
             "reference": reference.identity,
             "backbone": self._features and self._features.identity,
         }
@@ -208,7 +214,9 @@ class SynthesisAssessment(TableJob):
         kept: list[pd.DataFrame] = []
         closest: dict[str, pd.DataFrame] = {}
         screens = {
-            one.name: s for one, s in zip(self.evaluated_sets, self._screens, strict=True) if s
+            evaluated.name: s
+            for evaluated, s in zip(self.evaluated_sets, self._screens, strict=True)
+            if s
         }
         counts, flagged = Counter[str](), Counter[str]()
 
@@ -238,14 +246,14 @@ class SynthesisAssessment(TableJob):
             "images": dict(counts),
             **compare(sets, samples[FLOOR]),
             "copies": {
-                one.name: {
-                    "flagged": flagged[one.name],
-                    "threshold": screens[one.name].threshold,
-                    "redrawn": (one.images.manifest["synthetic"] or {}).get("redrawn"),
-                    "training_known": bool(one.run),
+                evaluated.name: {
+                    "flagged": flagged[evaluated.name],
+                    "threshold": screens[evaluated.name].threshold,
+                    "redrawn": (evaluated.images.manifest["synthetic"] or {}).get("redrawn"),
+                    "training_known": bool(evaluated.run),
                 }
-                for one in self.evaluated_sets
-                if one.name in screens
+                for evaluated in self.evaluated_sets
+                if evaluated.name in screens
             },
             "notes": [*self._reference[2], *unknown_patients_notes([samples[FLOOR].rows])],
         }
@@ -259,29 +267,29 @@ class SynthesisAssessment(TableJob):
     def _grids(self, samples: dict[str, Sample]) -> dict[str, list[np.ndarray]]:
         """Only images that `generate` drew and that pass their own run's screen may be shown."""
         grids = {}
-        for one, screen in zip(self.evaluated_sets, self._screens, strict=True):
-            if one.run and screen:
-                rows = samples[one.name].rows
+        for evaluated, screen in zip(self.evaluated_sets, self._screens, strict=True):
+            if evaluated.run and screen:
+                rows = samples[evaluated.name].rows
                 safe = rows["position"][rows["copy_score"] <= screen.threshold][:_GRID_COUNT]
-                grids[one.name] = [one.images.image(position) for position in safe]
+                grids[evaluated.name] = [evaluated.images.image(position) for position in safe]
         return grids
 
     def _pairs(self, closest: dict[str, pd.DataFrame]) -> dict[str, list[dict[Any, Any]]]:
         real = ImageSet(self._reference[0].path)
         places = dict(zip(real.table["id"], real.table.index, strict=True))
         return {
-            one.name: [
+            evaluated.name: [
                 {
                     **row,
-                    "drawn": one.images.image(row["position"]),
+                    "drawn": evaluated.images.image(row["position"]),
                     "real": real.image(places[row["closest"]])
                     if row["closest"] in places
                     else None,
                 }
-                for row in closest[one.name].to_dict("records")
+                for row in closest[evaluated.name].to_dict("records")
             ]
-            for one in self.evaluated_sets
-            if one.name in closest
+            for evaluated in self.evaluated_sets
+            if evaluated.name in closest
         }
 
 

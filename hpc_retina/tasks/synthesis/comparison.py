@@ -114,7 +114,8 @@ def compare(sets: Mapping[str, Sample], reference: Sample) -> dict[str, Any]:
 def _over_rounds(values: pd.Series) -> Estimate:
     if not len(values):
         return Estimate(value=None, low=None, high=None)
-    return Estimate(value=values.mean(), low=values.quantile(0.05), high=values.quantile(0.95))
+    low, high = values.quantile([0.05, 0.95]).tolist()
+    return Estimate(value=float(values.mean()), low=low, high=high)
 
 
 def _figures(sample: Sample, yardstick: Sample) -> dict[str, float]:

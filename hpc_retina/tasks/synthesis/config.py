@@ -1,7 +1,7 @@
 """The settings of the GAN, the VAE, `generate` and their assessment."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +11,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from hpc_retina.config.base import (
@@ -125,6 +126,10 @@ class GanConfig(SynthesisConfig):
         },
     }
 
+    def unused_settings(self) -> dict[str, str]:
+        unused = {} if self.penalty_weight else {"penalty_interval": "--penalty-weight 0"}
+        return unused | super().unused_settings()
+
 
 class VaeConfig(SynthesisConfig):
     """A variational autoencoder (VAE) that generates synthetic photographs."""
@@ -205,6 +210,12 @@ class GenerateSettings(PluginSettings, Command):
     """Also look for copies that are turned or zoomed. Without it, screening is faster."""
     shard_size: PositiveInt = 1000
     """Images per shard."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.screen and self.screen_poses and "screen_poses" in self.model_fields_set:
+            raise ValueError("--screen-poses has no effect with --no-screen. Leave it out")
+        return self
 
 
 class SynthesisFlags(OtherCohortFlag):

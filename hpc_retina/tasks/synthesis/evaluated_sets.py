@@ -44,7 +44,9 @@ def open_evaluated_sets(
         name = f"{path.name} ({number})" if taken else path.name
         evaluated_sets.append(EvaluatedSet(name, ImageSet(path, own), run_behind(path, offered)))
     for run in offered:
-        if not any(one.run and one.run.identity == run.identity for one in evaluated_sets):
+        if not any(
+            evaluated.run and evaluated.run.identity == run.identity for evaluated in evaluated_sets
+        ):
             raise UserError(f"{run.path} generated none of these sets, or has no patient_data.")
     return evaluated_sets
 
@@ -53,7 +55,7 @@ def open_reference(
     path: Path, where: Where, evaluated_sets: Sequence[EvaluatedSet], other_cohort: bool
 ) -> tuple[ImageSet, pd.Index, list[str]]:
     """The set, the positions in it that may be scored, and sentences that say why."""
-    known = [one.run for one in evaluated_sets if one.run]
+    known = [evaluated.run for evaluated in evaluated_sets if evaluated.run]
     notes = []
     if known:
         filters = [run.manifest["recipe"]["settings"]["where"] for run in known]
@@ -71,13 +73,13 @@ def open_reference(
             notes.append(f"The reference is filtered as training was: {describe_where(inherited)}.")
     images = ImageSet(path, where)
     table, seen = images.table, SeenPatients(images, known, other_cohort)
-    met = seen.among(table)
+    left_out = seen.among(table)
     notes += [f"The reference has {len(table):,} real images.", *seen.notes(table)]
-    unknown = [one.name for one in evaluated_sets if not one.run]
+    unknown = [evaluated.name for evaluated in evaluated_sets if not evaluated.run]
     if unknown and not other_cohort:
-        met |= (table["split"] != "test").to_numpy()
+        left_out |= (table["split"] != "test").to_numpy()
         notes.append(
             f"The patients behind {', '.join(unknown)} are not known (see --runs), so only the "
             "reference's test split is used."
         )
-    return images, table.index[~met], notes
+    return images, table.index[~left_out], notes

@@ -80,13 +80,13 @@ class Gan(DecoderMethod[GanConfig]):
             with FLOAT32.applied() if penalised else nullcontext():
                 scores = self.discriminator(both, labels[rows].repeat(2))
             real_scores[rows] = scores.detach()[: len(real)]
-            terms = {"discriminator_loss": (loss := discriminator_term(*scores.chunk(2)).mean())}
+            losses = {"discriminator_loss": (loss := discriminator_term(*scores.chunk(2)).mean())}
             if penalised:  # lazy R1 + R2: applied at intervals, with a weight to match
                 (gradient,) = torch.autograd.grad(scores.sum(), both, create_graph=True)
-                terms["penalty"] = gradient.square().sum((1, 2, 3)).mean()
+                losses["penalty"] = gradient.square().sum((1, 2, 3)).mean()
                 weight = config.penalty_weight * config.penalty_interval * self.area
-                loss = loss + weight * terms["penalty"]
-            return loss, terms
+                loss = loss + weight * losses["penalty"]
+            return loss, losses
 
         def generator_loss(rows: slice) -> tuple[Tensor, Losses]:
             fake, overexposure = paint(rows)
@@ -96,5 +96,5 @@ class Gan(DecoderMethod[GanConfig]):
                 ).mean()
             return loss + overexposure, {"generator_loss": loss}
 
-        terms = step.update(self.optimizers["discriminator"], discriminator_loss)
-        return terms | step.update(self.optimizers["generator"], generator_loss)
+        losses = step.update(self.optimizers["discriminator"], discriminator_loss)
+        return losses | step.update(self.optimizers["generator"], generator_loss)

@@ -82,7 +82,7 @@ class GenerateJob(SetJob):
             return dict.fromkeys(range(len(model.classes)), 1)
         names = {class_name(model.condition, c).lower(): at for at, c in enumerate(model.classes)}
         places = {str(label).lower(): at for at, label in enumerate(model.classes)} | names
-        for name in mix.keys() - places.keys():
+        if name := next((name for name in mix if name not in places), None):
             raise UserError(
                 f"--mix: the model learnt no {model.condition} {name}. {suggest(name, names)}"
             )
@@ -113,10 +113,8 @@ class GenerateJob(SetJob):
         return math.ceil(self.options.count / self.options.shard_size)
 
     def plan(self) -> list[str]:
-        lines = [f"Generating {self.options.count:,} images from {self.options.run}."]
-        if self.options.screen:
-            lines += [note for note in self.run.manifest["notes"] if "near-copy screen" in note]
-        return lines + self.run.manifest["warnings"]
+        generating = f"Generating {self.options.count:,} images from {self.options.run}."
+        return [generating, *self.run.manifest["warnings"]]
 
     def estimate(self) -> tuple[int, int]:
         """From a few images, since gzip saves much on smooth ones and little on noisy ones."""
@@ -136,7 +134,7 @@ class GenerateJob(SetJob):
                 return [
                     (shard.pack(image, mask), {**self._row(number), "redraws": redraws})
                     for number, image, mask, redraws in zip(
-                        batch, *screened.draw(batch), strict=True
+                        batch, *screened.generate(batch), strict=True
                     )
                 ]
 

@@ -105,7 +105,7 @@ class KaplanMethod(SynthesisMethod[SynthesisConfigT]):
     def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
         if config.condition:
             raise UserError("The published networks take no --condition. Use another --preset.")
-        return []
+        return super().check(config, data)
 
     def score(self, measures: Mapping[str, float]) -> float | None:
         return None

@@ -50,20 +50,25 @@ def read_grid(path: Path, columns: int = 8) -> np.ndarray:
     return tiles.reshape(-1, side, side, 3)[:, 1:-1, 1:-1]
 
 
+def _parents_screen(data: TrainingData) -> Path | None:
+    file = data.parent.path / SCREEN if data.parent else None
+    return file if file and file.exists() else None
+
+
 class Examples:
     """A dataset's images with their classes. If `aligned`, each optic disc is on the left."""
 
     def __init__(
-        self, pool: ImageDataset, column: str | None, classes: list[Any], aligned: bool
+        self, dataset: ImageDataset, column: str | None, classes: list[Any], aligned: bool
     ) -> None:
-        self.pool, self.labels = pool, np.zeros(len(pool), np.int64)
+        self.dataset, self.labels = dataset, np.zeros(len(dataset), np.int64)
         if column:
-            self.pool, self.labels = of_classes(pool, column, classes)
+            self.dataset, self.labels = of_classes(dataset, column, classes)
         self._aligned = aligned
         self._discs: dict[int, tuple[float, float]] = {}
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        images, masks = self.pool.images(rows), self.pool.masks(rows)
+        images, masks = self.dataset.images(rows), self.dataset.masks(rows)
         discs = np.zeros((len(rows), 2), np.float32)
         for at, row in enumerate(rows.tolist() if self._aligned else ()):
             if row not in self._discs:
@@ -106,17 +111,26 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
             "counts": counts,
         }
 
+    @classmethod
+    def check(cls, config: FundusConfigT, data: TrainingData) -> list[str]:
+        if data.parent and not _parents_screen(data):
+            return [
+                "The --init run came without its patient_data, so copies of its patients cannot be "
+                "found, in the report or by `generate`, which will need --no-screen."
+            ]
+        return []
+
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
-        return self.examples.read(sampler.rows(len(self.examples.pool)))
+        return self.examples.read(sampler.rows(len(self.examples.dataset)))
 
     @cached_property
     def _real_handcrafted_features(self) -> np.ndarray:
-        val = self.val.pool
+        val = self.val.dataset
         batches = val.spread(_VALIDATION_COUNT, SAMPLE_COUNT)
         return np.concatenate([handcrafted_features(val.pictures(b)) for b in batches])
 
     def validate(self, model: GenerativeModel) -> dict[str, float]:
-        if len(self.val.pool) < 2:
+        if len(self.val.dataset) < 2:
             return {}
         real = self._real_handcrafted_features
         starts = range(0, len(real), SAMPLE_COUNT)
@@ -128,7 +142,7 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
 
     def _kid(self, model: GenerativeModel) -> float:
         # Loaded each time: as an attribute it would be in every checkpoint, and hold the GPU.
-        network, val = published(self.data.pretrained["backbone"], model.device), self.val.pool
+        network, val = published(self.data.pretrained["backbone"], model.device), self.val.dataset
         batches = val.spread(_KID_COUNT, SAMPLE_COUNT)
         if self._real_features is None:
             pictures = (one for b in batches for one in val.pictures(b))
@@ -138,7 +152,7 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
         return kernel_distance(fake.numpy(), self._real_features)
 
     def score(self, measures: Mapping[str, float]) -> float | None:
-        choosing = len(self.val.pool) >= _MIN_TO_CHOOSE
+        choosing = len(self.val.dataset) >= _MIN_TO_CHOOSE
         return measures.get("kid", measures["distance"]) if choosing else None
 
     @classmethod
@@ -153,19 +167,14 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
     @classmethod
     def conclude(cls, run: Path, data: TrainingData) -> list[str]:
         """Build the near-copy screen. A fine-tuned model can copy its parent's patients too."""
-        inherited = None
-        if data.parent:
-            if not (data.parent.path / SCREEN).exists():
-                return [
-                    "The --init run has no near-copy screen, so copies of its patients cannot be "
-                    "found. `generate` needs --no-screen."
-                ]
-            inherited = Screen.load(data.parent.path / SCREEN)
-        screen = Screen.of(data.train, data.val, inherited)
-        screen.save(run / SCREEN)
+        inherited = _parents_screen(data)
+        screen = Screen.of(data.train, data.val, Screen.load(inherited) if inherited else None)
+        complete = bool(inherited or not data.parent)
+        if complete:
+            screen.save(run / SCREEN)
         hidden = sum(cls._hide_copies(grid, screen) for grid in (run / SAMPLES).glob("[0-9]*.png"))
         note = f"{hidden:,} samples were near-copies of training images, and are greyed out."
-        return [screen.describe(), *([note] if hidden else [])]
+        return [*([screen.describe()] if complete else []), *([note] if hidden else [])]
 
     @classmethod
     def _hide_copies(cls, grid: Path, screen: Screen) -> int:
@@ -193,17 +202,18 @@ class DecoderMethod(SynthesisMethod[SynthesisConfigT]):
         super().__init__(config, data, config.condition)
         shape = data.size, config.latent_size, config.width, config.depth
         self.model = RetinaDecoder(*shape, batch_norm, **self.class_spec)
-        rows = np.linspace(0, len(self.examples.pool) - 1, LAYOUTS).round().astype(int)
+        rows = np.linspace(0, len(self.examples.dataset) - 1, LAYOUTS).round().astype(int)
         batch = {name: torch.from_numpy(array) for name, array in self.examples.read(rows).items()}
         self.model.adapt(to_unit(batch["images"]), Layout.of(batch))
 
     @classmethod
     def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
+        notes = super().check(config, data)
         if not config.condition:
-            return []
+            return notes
         if config.condition == "laterality":
             raise UserError("Synthetic images are mirrored at random, so they have no laterality.")
-        return [describe_classes(data.train, config.condition, "--condition")]
+        return [*notes, describe_classes(data.train, config.condition, "--condition")]
 
     def not_inherited(self, parent: Model) -> tuple[str, ...]:
         layouts = ("known_fields", "known_discs")

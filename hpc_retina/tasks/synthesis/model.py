@@ -42,7 +42,7 @@ class GenerativeModel(Model):
         return lit_area(pictures)
 
     @torch.no_grad()
-    def draw(
+    def generate(
         self, numbers: Sequence[int], seed: int, labels: Sequence[int], attempt: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         """uint8 (N, size, size, 3) pictures and their fields, each from (seed, number, attempt)."""
@@ -55,7 +55,7 @@ class GenerativeModel(Model):
     def sample(self, numbers: Sequence[int], seed: int = 0) -> np.ndarray:
         """Images `numbers`, with classes in their training shares. They are not screened."""
         cycle = class_cycle(dict(enumerate(self.counts or [1])))
-        return self.draw(numbers, seed, [cycle[n % len(cycle)] for n in numbers])[0]
+        return self.generate(numbers, seed, [cycle[n % len(cycle)] for n in numbers])[0]
 
 
 def class_cycle(weights: Mapping[int, float], longest: int = 1000) -> list[int]:

@@ -147,13 +147,13 @@ class RetinaDecoder(GenerativeModel):
         cut = 1 - layout.field.amax(3).mean(2)  # of the circle, at the top and bottom
         given = _LAYOUT_SCALE * torch.cat([cut, layout.disc[:, :1], layout.disc[:, 1:] + 0.25], 1)
         code = torch.cat([latent, self.embedding(layout.labels), given], dim=1)
-        colour, detail = self._draw(code, layout)
+        colour, detail = self._convolve(code, layout)
         colour = stretch((colour + self.tint(code)[..., None, None]) / 2, self.size).sigmoid()
         detail = F.pixel_shuffle(detail, 2)[..., : self.size, : self.size]
         return colour * torch.einsum("nkhw,kc->nchw", detail, self.detail_colours).exp()
 
     @mixed_precision
-    def _draw(self, code: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    def _convolve(self, code: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """Coarse colours, and detail at half the size with four times the channels."""
         features = self.seed(code).unflatten(1, (self.sides[0], self.sides[0], -1)).movedim(3, 1)
         for level, side in enumerate(self.sides[:-1]):

@@ -80,7 +80,7 @@ class PosedPatterns:
 
 
 def speckle(spectra: Tensor) -> Tensor:
-    """Unit vectors that a shift leaves alone: each magnitude relative to its neighbours'."""
+    """Shift-invariant descriptors of unit length: locally normalised spectral magnitudes."""
     inside = _band()[2] > 0
     magnitude = torch.view_as_real(spectra).square().sum(-1).sqrt()
     rows, columns = (_box(length) for length in inside.shape)

@@ -41,7 +41,7 @@ class ScreenedModel:
                 return
         raise _mostly_copies(f"{flagged} of its first {_PROBE_COUNT} images are")
 
-    def draw(self, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def generate(self, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Pictures, their fields of view, and how often each was redrawn."""
         pictures, fields, flagged = self._candidates(numbers, 0)
         redraws = np.zeros(len(numbers), int)
@@ -57,13 +57,13 @@ class ScreenedModel:
         self, numbers: Sequence[int], attempt: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         labels = self.labels(numbers)
-        pictures, fields = self.model.draw(numbers, self.seed, labels, attempt)
+        pictures, fields = self.model.generate(numbers, self.seed, labels, attempt)
         if not self.screen:
             return pictures, fields, np.zeros(len(numbers), bool)
         scores = self.screen.closest(pictures, any_pose=self.any_pose)[0]
         # Rounding differs with the batch, and must not decide whether an image is redrawn.
         for row in np.flatnonzero(np.abs(scores - self.screen.threshold) < _BORDERLINE).tolist():
-            alone = self._in_float64.draw([numbers[row]], self.seed, [labels[row]], attempt)[0]
+            alone = self._in_float64.generate([numbers[row]], self.seed, [labels[row]], attempt)[0]
             pictures[row] = alone[0]
             scores[row] = self.screen.closest(alone, any_pose=self.any_pose)[0][0]
         return pictures, fields, scores > self.screen.threshold

@@ -57,8 +57,8 @@ class Autoencoding(ABC):
     def _decode(self, model: Any, codes: Tensor, layout: Layout) -> Tensor: ...
 
     def samples(self, model: GenerativeModel) -> np.ndarray:
-        examples = self.val if len(self.val.pool) else self.examples
-        arrays = examples.read(np.arange(_ROW) % len(examples.pool))
+        examples = self.val if len(self.val.dataset) else self.examples
+        arrays = examples.read(np.arange(_ROW) % len(examples.dataset))
         batch = {name: torch.as_tensor(a, device=model.device) for name, a in arrays.items()}
         images, layout = to_unit(batch["images"]), Layout.of(batch)
         codes = self._encode(model, images, layout)[0]

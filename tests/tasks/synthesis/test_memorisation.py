@@ -65,8 +65,10 @@ def test_copies_in_a_runs_sample_grids_are_greyed_out(tmp_path):
 def test_on_real_photographs_copies_are_flagged_and_test_patients_are_not(real_data, tmp_path):
     labels = sorted(real_data.glob("eyepacs/labels/Label_EyeQ_*.csv"))
     out = ingest(real_data / "eyepacs_200px", labels=labels, size=64, out=tmp_path)
-    pool = ImageDataset.of([ImageSet(out, {"quality": ["good", "usable"]})], 64)
-    train, val, test = (pool.subset(pool.table["split"] == s) for s in ("train", "val", "test"))
+    dataset = ImageDataset.of([ImageSet(out, {"quality": ["good", "usable"]})], 64)
+    train, val, test = (
+        dataset.subset(dataset.table["split"] == s) for s in ("train", "val", "test")
+    )
     screen, rng = Screen.of(train, val), np.random.default_rng(0)
     copies = [planted(image, rng) for image in train.images(range(300)).transpose(0, 2, 3, 1)]
     strangers = test.images(range(len(test))).transpose(0, 2, 3, 1)
@@ -76,10 +78,10 @@ def test_on_real_photographs_copies_are_flagged_and_test_patients_are_not(real_d
     print(f"Flagged: {caught:.1%} of planted copies, {accused:.1%} of test images.")
     assert caught >= 0.95
     assert accused <= 0.02
-    pool = ImageDataset.of(
+    dataset = ImageDataset.of(
         [ImageSet(out)], 64
     )  # with the rejects, some of which share dirt on a lens
-    everything = Screen.of(*(pool.subset(pool.table["split"] == s) for s in ("train", "val")))
+    everything = Screen.of(*(dataset.subset(dataset.table["split"] == s) for s in ("train", "val")))
     assert np.mean(everything.closest(copies)[0] > everything.threshold) >= 0.95
 
 
@@ -87,21 +89,23 @@ def test_image_i_is_the_first_candidate_that_passes_in_any_batch():
     screen = screen_of(EYES[:12])
     drawer = ScreenedModel(Parrot(), screen, seed=0, cycle=[0])
     drawer.check()
-    pictures, _, redraws = drawer.draw(range(30))
+    pictures, _, redraws = drawer.generate(range(30))
     assert redraws.max() >= 2
     for number, picture in enumerate(pictures):
-        tries = [drawer.model.draw([number], 0, [0], n)[0][0] for n in range(redraws[number] + 1)]
+        tries = [
+            drawer.model.generate([number], 0, [0], n)[0][0] for n in range(redraws[number] + 1)
+        ]
         known = [(EYES[:12] == candidate).all((1, 2, 3)).any() for candidate in tries]
         assert known == [True] * redraws[number] + [False]
         assert (tries[-1] == picture).all()
-        assert (drawer.draw([number])[0][0] == picture).all()
+        assert (drawer.generate([number])[0][0] == picture).all()
 
 
 def test_a_model_that_mostly_copies_is_an_error():
     with pytest.raises(UserError, match="mostly copies"):
         ScreenedModel(Parrot(), screen_of(EYES[:32]), 0, [0]).check()
     with pytest.raises(UserError, match="all 30 candidates"):
-        ScreenedModel(Parrot(), screen_of(EYES), 0, [0]).draw([0])
+        ScreenedModel(Parrot(), screen_of(EYES), 0, [0]).generate([0])
 
 
 def test_generate_redraws_whatever_the_shards_and_says_how_many(trained, tmp_path, capsys):
