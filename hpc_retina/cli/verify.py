@@ -96,7 +96,7 @@ def _checksum_if_readable(shard: Path) -> str | None:
 
 
 def _move_aside(folder: Path, shards: Sequence[Path]) -> None:
-    """Move damaged shards away, so that a repeat finds them missing and rebuilds them."""
+    """Move damaged shards away for a repeat to rebuild. `set.json` keeps their checksums."""
     earlier = Attempt.newest(folder)
     if (earlier and earlier.alive()) or not (attempt := Attempt.take(folder, earlier, None)):
         raise UserError(f"Another command has begun to make {folder}. Verify it afterwards.")

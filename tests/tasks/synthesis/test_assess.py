@@ -113,7 +113,7 @@ def test_a_set_moved_from_its_run_falls_back_on_test_patients(real, drawn, train
     )
     assert alone["images"]["real"] == len(table_of(real).query("quality == 0 and split == 'test'"))
     assert found["images"]["real"] > alone["images"]["real"]
-    with pytest.raises(UserError, match="drew none of these sets"):
+    with pytest.raises(UserError, match="generated none of these sets"):
         assess(moved, runs=trained("vae"), out=tmp_path / "c", **options)
 
 
