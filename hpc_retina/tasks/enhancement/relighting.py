@@ -18,10 +18,8 @@ from hpc_retina.tasks.enhancement.light_network import LightNetwork
 from hpc_retina.tasks.enhancement.networks import Enhancer, UNet, apply_correction, soft_clamp
 from hpc_retina.tasks.enhancement.sharpening import Sharpener
 
-MAX_GAIN = 8.0
-"""Detail is never amplified more than this, since only sensor and JPEG noise would be found."""
 MAX_NOISE_GAIN = 3.0
-"""The same limit for the finest detail, which is mostly noise where a photograph is dark."""
+"""The highest gain for the finest detail, which is mostly noise where a photograph is dark."""
 _MAX_SHARPENED_GAIN = 2.0
 """And for what sharpening adds, which in a dark JPEG file is mostly the edges of its blocks."""
 _NOISE_SIGMA = 1 / 400
@@ -33,6 +31,8 @@ class RestoringEnhancer(Enhancer):
     """The default generator: it undoes mild blur, and then relights the photograph."""
 
     architecture = "restoring-enhancer"
+    max_gain = 5.0
+    """For detail. With more, vessels turn black and noise looks like mottling."""
 
     def __init__(self, size: int, widths: Sequence[int], depth: int, view: int, knots: int) -> None:
         super().__init__(size, widths=widths, depth=depth, view=view, knots=knots)
@@ -71,7 +71,9 @@ class RestoringEnhancer(Enhancer):
         raw = self.network(_reduced_view(images, mask, levels, self.view, more_detail))
         maps = spline(shrink(raw, self.knots), self.view)
         log_exposure, log_tint, shift, log_boosts = maps.split([1, 3, 3, _BANDS], dim=1)
-        gain, offset, _ = _band_correction(levels, log_exposure + log_tint / 2, shift, log_boosts)
+        gain, offset, _ = _band_correction(
+            levels, log_exposure + log_tint / 2, shift, log_boosts, self.max_gain
+        )
         return gain, offset
 
 
@@ -79,6 +81,7 @@ class RelightingEnhancer(Enhancer):
     """Relights with OTE-GAN's network and deepens dark detail, but does not sharpen."""
 
     architecture = "relighting-enhancer"
+    max_gain = 8.0
 
     def __init__(
         self, size: int, widths: Sequence[int], depth: int, attention: bool, view: int, knots: int
@@ -98,7 +101,9 @@ class RelightingEnhancer(Enhancer):
         strength = 2 * field_mean(raw[:, :1], view[:, :1]).sigmoid()
         maps = spline(shrink(raw[:, 1:] * strength, self.knots), self.view)
         log_gain, shift, deepening, log_boosts = maps.split([3, 3, 1, _BANDS], dim=1)
-        gain, offset, coarse_gain = _band_correction(levels, log_gain, shift, log_boosts)
+        gain, offset, coarse_gain = _band_correction(
+            levels, log_gain, shift, log_boosts, self.max_gain
+        )
         # Vessels and red lesions are darker than their background; dust and glare are brighter.
         depth = spline(soft_clamp(deepening, 0, 1) * coarse_gain, self.size)
         return gain, torch.addcmul(offset, depth, -(levels[-1] - images).relu() * mask)
@@ -137,12 +142,12 @@ def _reduced_view(
 
 
 def _band_correction(
-    levels: list[Tensor], log_gain: Tensor, shift: Tensor, log_boosts: Tensor
+    levels: list[Tensor], log_gain: Tensor, shift: Tensor, log_boosts: Tensor, max_gain: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gain and offset at the size of `levels`, and the coarsest band's gain at the maps'."""
     background_gain = soft_clamp(log_gain, -2, 3).exp()
     band_gains = [
-        soft_clamp((log_gain + boost).clamp_max(4).exp(), 1, MAX_GAIN)
+        soft_clamp((log_gain + boost).clamp_max(4).exp(), 1, max_gain)
         for boost in log_boosts.split(1, dim=1)
     ]
     # Summation by parts: each level is weighted by the step from one band's gain to the next.

@@ -28,6 +28,9 @@ _OVERSHOOT = 1.4
 """`redness` blurs what a round takes away, so each round takes more than the excess."""
 _BLACK, _LIT = 4 / 255, 14 / 255
 """The correction fades in between these levels of the brightest channel."""
+_DARK = 52 / 255
+"""A frame below this level, and not red, shows only the camera's stray light and dust."""
+_MIN_RED_OVER_GREEN = 3 / 255
 _MIN_LIT_SHARE = 0.02
 _MIN_DETAIL = 0.1 / 255
 _MONOCHROME_TOLERANCE = 0.75 / 255
@@ -56,11 +59,15 @@ def safeguarded(
 
 
 def has_usable_retina(images: Tensor, mask: Tensor) -> Tensor:
-    """(N,) bool. False for a frame that is black, or blank in any colour."""
+    """(N,) bool. False for a frame that is black, blank, or dark without a retina's red."""
     images, mask = shrink_field(images, mask, min(_COARSE_SIDE, images.shape[-1]))
-    lit_share = field_mean((images.amax(1, keepdim=True) > _LIT).float(), mask)
+
+    def reaches(level: float) -> Tensor:
+        return field_mean((images.amax(1, keepdim=True) > level).float(), mask) > _MIN_LIT_SHARE
+
+    is_red = field_mean(images[:, :1] - images[:, 1:2], mask) > _MIN_RED_OVER_GREEN
     detail = field_mean((images - field_smooth(images, mask, 2.0)).abs(), mask).amax(1, True)
-    return ((lit_share > _MIN_LIT_SHARE) & (detail > _MIN_DETAIL)).flatten()
+    return (reaches(_LIT) & (reaches(_DARK) | is_red) & (detail > _MIN_DETAIL)).flatten()
 
 
 def _fit_one_hue(images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -109,7 +109,7 @@ def test_a_black_region_stays_black():
     assert (enhance_photograph(Reddener(), eye.image, eye.fov)[0][110:150, 110:150] == 2).all()
 
 
-@pytest.mark.parametrize(("level", "noise"), [(0, 0), (3, 0), (3, 3), (83, 0), (255, 0)])
+@pytest.mark.parametrize(("level", "noise"), [(0, 0), (3, 0), (3, 3), (25, 8), (83, 0), (255, 0)])
 def test_a_frame_without_a_retina_passes_unchanged_with_a_note(level, noise):
     fov = phantom(0, 96, "left").fov
     frame = level + np.random.default_rng(0).integers(-noise, noise + 1, (96, 96, 3))
