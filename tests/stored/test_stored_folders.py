@@ -99,6 +99,16 @@ def test_a_half_trained_run_resumes(study, method, capsys):
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
+def test_a_resumed_enhancer_goes_on_with_its_own_losses(study):
+    repeat("half/enhancer", "--precision", "float32")
+    resumed, whole = (
+        pd.DataFrame(read_metrics(Path(kind, "enhancer"))).groupby("images_seen").last().loc[32]
+        for kind in ("half", "runs")
+    )
+    for name in ("paired", "vessels", "transport", "identity"):
+        assert resumed[name] == pytest.approx(whole[name], rel=0.05), name
+
+
 class NextRelease(grading.GraderConfig):
     """The grader with a setting that the stored folders do not know, and with another preset."""
 

@@ -14,6 +14,8 @@ from hpc_retina.tasks.apply_config import ApplySettings
 
 PASSTHROUGH_DB = 40.0
 """The PSNR at which good photographs count as having passed an enhancer nearly unchanged."""
+MEAN_GAIN_PASSTHROUGH_DB = 35.0
+"""The looser limit of the objectives `restoration_db` and `restoration_ssim`."""
 MAX_FALSE_SPOT_SHARE = 0.03
 """The share of photographs that may gain a red or a bright spot."""
 WANTED_GAIN_DB = {"standard": 7.5, "cataract": 1.5, "blink": 4.5, "dim": 6.0}
@@ -22,7 +24,10 @@ DEFAULT_SIZE = 256
 
 Widths = Annotated[list[PositiveInt], Field(min_length=1, max_length=8)]
 
-_PAIRED_SETTINGS = ("degraded_copies", "standard_share", "vessel_weight", "redness_weight")
+_PAIRED_SETTINGS = (
+    *("paired_loss", "random_faults", "degraded_copies"),
+    *("standard_share", "vessel_weight", "redness_weight"),
+)
 _TRANSPORT_SETTINGS = (
     *("transport_cost", "transport_weight", "penalty_weight", "colour_weight", "colour_jitter"),
     *("paired_weight", "detail_weight", "optimizer", *_PAIRED_SETTINGS),
@@ -109,6 +114,10 @@ class EnhancerConfig(FundusConfig):
     """Weight of the identity loss, for changing a good photograph."""
     paired_weight: NonNegativeFloat = 16
     """Weight of the paired loss, for failing to restore good photographs degraded on the fly."""
+    paired_loss: Annotated[Literal["log", "relative"], Added(before="relative")] = "log"
+    """The paired loss is the logarithm of the error, or its share of the degraded image's error."""
+    random_faults: Annotated[Literal["by-cause", "mixed"], Added(before="mixed")] = "by-cause"
+    """`by-cause` makes a copy mainly hazy, dark or unevenly lit. `mixed` draws each fault apart."""
     degraded_copies: Annotated[int, Field(ge=1, le=16), Added(before=1)] = 4
     """How many degraded copies of each good photograph the paired loss uses."""
     standard_share: Annotated[float, Field(ge=0, le=1)] = 0.4
@@ -130,6 +139,8 @@ class EnhancerConfig(FundusConfig):
     """The generator's peak learning rate. Muon uses five times this."""
     critic_lr: PositiveFloat = 5e-4
     """The critic's peak learning rate."""
+    validation_images: Annotated[PositiveInt, Added(before=256)] = 96
+    """The most good val images that each validation degrades and enhances."""
     least_passthrough_db: NonNegativeFloat = PASSTHROUGH_DB
     """The PSNR from their input that good photographs should keep. When the best model is chosen,
     each dB below this cancels a dB of gain."""
@@ -239,14 +250,17 @@ _GUARD = (
     f"It is negative if good photographs come out less than {PASSTHROUGH_DB:g} dB from their "
     f"input, or if more than {MAX_FALSE_SPOT_SHARE:.0%} of degraded ones gain a red or bright spot"
 )
-_HELD_OUT = "on good validation photographs under cataract and blink, which training never uses"
+_HELD_OUT = (
+    "on good validation photographs under cataract and blink, which training never uses. It is "
+    f"negative unless undegraded ones come out within {MEAN_GAIN_PASSTHROUGH_DB:g} dB"
+)
 ENHANCER = MethodSpec(
     "enhancer",
     EnhancerConfig,
     "hpc_retina.tasks.enhancement.method:EnhancerMethod",
     {
-        "restoration_db": Objective(1, f"the PSNR gained {_HELD_OUT}. {_GUARD}", idle=0),
-        "restoration_ssim": Objective(1, f"the SSIM gained {_HELD_OUT}. {_GUARD}", idle=0),
+        "restoration_db": Objective(1, f"the PSNR gained {_HELD_OUT}", idle=0),
+        "restoration_ssim": Objective(1, f"the SSIM gained {_HELD_OUT}", idle=0),
         "weakest_restoration": Objective(
             1,
             "the least PSNR gain under the four degradations, each as a share of the gain that is "

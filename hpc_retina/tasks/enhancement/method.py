@@ -37,6 +37,7 @@ from hpc_retina.training.step import Losses, Step
 
 _SMALL_ERROR = 0.01
 """Errors well below this gain little from becoming smaller."""
+_SLIGHT_FAULT = 0.03
 _MUON_LR_FACTOR = 5
 
 Masked = tuple[Tensor, Tensor]
@@ -99,12 +100,13 @@ class EnhancerMethod(UnpairedMethod):
         for name, optimizer in self.optimizers.items():
             lr = config.critic_lr if name == "critic" else config.generator_lr
             set_learning_rate(optimizer, lr * self.decay(step))
-        full_size_good = self.augmented(batch, "targets", step)
         poor, poor_mask = shrink_field(*self.augmented(batch, "sources", step), self.loss_size)
+        full_size_good = self.augmented(batch, "targets", step)
+        mix = step.uniform(1, 1, 1)
         good, good_mask = shrink_field(*full_size_good, self.loss_size)
         jittered = jitter_colour(good, config.colour_jitter, step)
         degraded, clean, clean_mask = self._degraded_copies(good, good_mask, step)
-        mix, copies = step.uniform(1, 1, 1), len(clean) // len(good)
+        copies = len(clean) // len(good)
 
         def enhance_rows(rows: slice) -> Sequence[Tensor]:
             """The enhanced poor, good and degraded photographs."""
@@ -127,20 +129,22 @@ class EnhancerMethod(UnpairedMethod):
 
         def generator_loss(rows: slice) -> tuple[Tensor, Losses]:
             enhanced, passed, restored = enhance(rows)
-            terms = self._transport_terms(enhanced, poor[rows], poor_mask[rows])
+            losses = self._transport_losses(enhanced, poor[rows], poor_mask[rows])
             if config.identity_weight:
                 error = restoration_error(passed, jittered[rows], config.detail_weight)
-                terms["identity"] = error.mean()
+                losses["identity"] = error.mean()
             if config.paired_weight:
                 copy_rows = slice(rows.start * copies, rows.stop * copies)
-                terms |= self._paired_terms(restored, clean[copy_rows], clean_mask[copy_rows])
+                losses |= self._paired_losses(
+                    restored, *(x[copy_rows] for x in (degraded, clean, clean_mask))
+                )
             with frozen(self.critic):
                 score = self.critic(self._critic_input(enhanced, poor_mask[rows])).mean()
-            return self._weighted_sum(terms) - score, terms
+            return self._weighted_sum(losses) - score, losses
 
-        losses = step.update(self.optimizers["critic"], critic_loss)
-        losses |= step.update(self._optimizers_of("generator"), generator_loss)
-        return losses | self._train_sharpener(full_size_good, step)
+        logged = step.update(self.optimizers["critic"], critic_loss)
+        logged |= step.update(self._optimizers_of("generator"), generator_loss)
+        return logged | self._train_sharpener(full_size_good, step)
 
     def _enhance(self, images: Tensor, mask: Tensor) -> Tensor:
         if isinstance(self.model, RestoringEnhancer):
@@ -161,28 +165,35 @@ class EnhancerMethod(UnpairedMethod):
         share = slice(step.share.start * copies, step.share.stop * copies)
         step = replace(step, batch_size=step.batch_size * copies, share=share)
         planes = torch.cat([good, mask], dim=1).repeat_interleave(copies, dim=0)
-        if config.augment != "none":
+        if config.augment != "none" and copies > 1:
             planes = flip(planes, step)
         clean, mask = jitter_colour(planes[:, :3], config.colour_jitter, step), planes[:, 3:]
-        return random_degradation(clean, mask, config.standard_share, step), clean, mask
+        return random_degradation(clean, mask, config, step), clean, mask
 
-    def _transport_terms(self, enhanced: Tensor, poor: Tensor, mask: Tensor) -> Losses:
-        terms = {"transport": TRANSPORT_COSTS[self.config.transport_cost](enhanced, poor).mean()}
+    def _transport_losses(self, enhanced: Tensor, poor: Tensor, mask: Tensor) -> Losses:
+        losses = {"transport": TRANSPORT_COSTS[self.config.transport_cost](enhanced, poor).mean()}
         if self.config.colour_weight:
-            terms["colour"] = colour_shift(enhanced, poor, mask).mean()
-        return terms
+            losses["colour"] = colour_shift(enhanced, poor, mask).mean()
+        return losses
 
-    def _paired_terms(self, restored: Tensor, clean: Tensor, mask: Tensor) -> Losses:
-        # A logarithm, as in PSNR. Otherwise gains on heavy faults would outweigh harm to others.
+    def _paired_losses(
+        self, restored: Tensor, degraded: Tensor, clean: Tensor, mask: Tensor
+    ) -> Losses:
+        # Either form keeps gains on heavy faults from outweighing harm to slight ones.
         error = restoration_error(restored, clean, self.config.detail_weight)
-        terms = {"paired": (error / _SMALL_ERROR).log1p().mean()}
+        if self.config.paired_loss == "log":
+            paired = (error / _SMALL_ERROR).log1p()
+        else:
+            fault = restoration_error(degraded, clean, self.config.detail_weight)
+            paired = error / (fault + _SLIGHT_FAULT)
+        losses = {"paired": paired.mean()}
         if self.config.vessel_weight:
-            terms["vessels"] = vessel_shortfall(restored, clean, mask).mean()
+            losses["vessels"] = vessel_shortfall(restored, clean, mask).mean()
         if self.config.redness_weight:
-            terms["redness"] = added_redness(restored, clean, mask).mean()
-        return terms
+            losses["redness"] = added_redness(restored, clean, mask).mean()
+        return losses
 
-    def _weighted_sum(self, terms: Losses) -> Tensor:
+    def _weighted_sum(self, losses: Losses) -> Tensor:
         config = self.config
         weights = {
             "transport": config.transport_weight,
@@ -192,7 +203,7 @@ class EnhancerMethod(UnpairedMethod):
             "vessels": config.paired_weight * config.vessel_weight,
             "redness": config.paired_weight * config.redness_weight,
         }
-        return torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+        return torch.stack([weights[name] * loss for name, loss in losses.items()]).sum()
 
     def _train_sharpener(self, good: Masked, step: Step) -> Losses:
         if not isinstance(self.model, RestoringEnhancer):

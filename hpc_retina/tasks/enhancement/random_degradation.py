@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hpc_retina.nn.filters import field_smooth, shrink
+from hpc_retina.tasks.enhancement.config import EnhancerConfig
 from hpc_retina.tasks.enhancement.degradation import (
     KINDS,
     distance_from,
@@ -26,15 +27,17 @@ _GRID = 16
 _SHADOWS = 3
 
 
-def random_degradation(images: Tensor, mask: Tensor, standard_share: float, step: Step) -> Tensor:
+def random_degradation(images: Tensor, mask: Tensor, config: EnhancerConfig, step: Step) -> Tensor:
     """Degrade `standard_share` of the global batch by the published model, the rest at random."""
-    count = min(max(round(step.batch_size * standard_share) - step.share.start, 0), len(images))
+    standard_rows = round(step.batch_size * config.standard_share)
+    count = min(max(standard_rows - step.share.start, 0), len(images))
     standard = KINDS["standard"]
     parameters = standard.parameters(step.uniform(len(standard.ranges))[:count])
     parts = [standard(images[:count], mask[:count], parameters)] if count else []
     if count < len(images):
         rest = replace(step, share=slice(step.share.start + count, step.share.stop))
-        parts.append(_random_faults(images[count:], mask[count:], _Draws(rest)))
+        faults = _faults_by_cause if config.random_faults == "by-cause" else _mixed_faults
+        parts.append(faults(images[count:], mask[count:], _Draws(rest)))
     return (torch.cat(parts) * 255).round() / 255
 
 
@@ -59,16 +62,17 @@ class _Draws:
     def chance(self, probability: float) -> Tensor:
         return self.uniform(0, 1) < probability
 
-    def field(self) -> Tensor:
+    def field(self, knots: int = 3) -> Tensor:
         """A smooth random map with a spread of about one."""
-        return F.interpolate(self.step.normal(1, 3, 3), _GRID, mode="bicubic", align_corners=True)
+        noise = self.step.normal(1, knots, knots)
+        return F.interpolate(noise, _GRID, mode="bicubic", align_corners=True)
 
     def distance(self, spread: float, side: int = _GRID) -> Tensor:
         """From a point within `spread` of the centre."""
         return distance_from(self.uniform(-spread, spread), self.uniform(-spread, spread), side)
 
 
-def _random_faults(images: Tensor, mask: Tensor, draws: _Draws) -> Tensor:
+def _faults_by_cause(images: Tensor, mask: Tensor, draws: _Draws) -> Tensor:
     """Each image is hazy, underexposed or unevenly lit, and by chance has other faults too."""
     uniform, chance = draws.uniform, draws.chance
     main_fault = uniform(0, 1)
@@ -83,8 +87,7 @@ def _random_faults(images: Tensor, mask: Tensor, draws: _Draws) -> Tensor:
 
     # A veil is mostly the eye's own light, spread widely. If it had any colour, the model would
     # learn to trust none, and would give every eye the average one.
-    coverage = shrink(mask, _GRID)
-    shading = field_smooth(shrink(images, _GRID) / coverage.clamp_min(0.1), coverage, 1.4)
+    shading = _shading(images, mask, 1.4)
     scattered = light * torch.lerp(
         field_mean(images, mask), shading, uniform(0.3, 1.6).clamp_max(1)
     )
@@ -110,6 +113,41 @@ def _random_faults(images: Tensor, mask: Tensor, draws: _Draws) -> Tensor:
     degraded = degraded * enlarge(gain, images) + enlarge(offset, images)
     degraded = degraded + draws.step.normal(1, *images.shape[2:]) * uniform(0, 0.004)
     return torch.lerp(images, degraded.clamp(0, 1), mask)
+
+
+def _mixed_faults(images: Tensor, mask: Tensor, draws: _Draws) -> Tensor:
+    """Defocus, uneven light, a dark patch, a veil, stray light, flare and noise, each by chance."""
+    uniform, chance = draws.uniform, draws.chance
+    patch = torch.exp(-((draws.distance(0.35) / uniform(0.12, 0.4)) ** uniform(2, 4)))
+    light = (draws.field() * uniform(0, 0.45) * chance(0.7)).clamp_max(0.4).exp()
+    light = light * (1 - patch * uniform(0.4, 0.95) * chance(0.55))
+    light = light * (uniform(-1.6, 0.4) * chance(0.4)).exp()
+    lit_well = chance(0.5)  # or haze alone would always be taken for a sign of underexposure
+    light = torch.where(lit_well, 1, light)
+
+    colour = field_mean(images, mask) * light.mean((2, 3), True)
+    colour = torch.lerp(colour, _shading(images, mask, 1.0) * light, uniform(0, 1.5).clamp_max(1))
+    level = colour.mean(1, True)
+    foreign = level * uniform(1, 2) * uniform(0.85, 1.15, 3)
+    tint = torch.lerp(colour, foreign, uniform(0, 1) * chance(0.4)) * (draws.field(4) * 0.1).exp()
+    veil = uniform(0.2, 0.75) * (chance(0.4) | (lit_well & chance(0.7)))
+    veil = (veil * (draws.field() * 0.15).exp()).clamp_max(0.85)
+    rim = torch.sigmoid((draws.distance(0.18) - uniform(0.38, 0.58)) / uniform(0.025, 0.08))
+    flare = (rim * uniform(0.1, 0.8) * chance(0.3) * uniform(0.75, 1.1, 3)).clamp_max(0.85)
+    stray = uniform(0, 0.1) * chance(0.3) * (1 + draws.field() / 2).relu()
+
+    gain = light * (1 - veil) * (1 - flare / 2)
+    offset = veil * tint + flare * (0.3 + level) + stray
+    degraded = gaussian_blur(images, 1e-4 + uniform(0.002, 0.009) * chance(0.5), reach=0.025)
+    degraded = degraded * enlarge(gain, images) + enlarge(offset, images)
+    degraded = degraded + draws.step.normal(1, *images.shape[2:]) * uniform(0, 0.003)
+    return torch.lerp(images, degraded.clamp(0, 1), mask)
+
+
+def _shading(images: Tensor, mask: Tensor, sigma: float) -> Tensor:
+    """The coarse light of each image, on the grid of the faults."""
+    coverage = shrink(mask, _GRID)
+    return field_smooth(shrink(images, _GRID) / coverage.clamp_min(0.1), coverage, sigma)
 
 
 def _grey_shadows(side: int, draws: _Draws) -> Tensor:

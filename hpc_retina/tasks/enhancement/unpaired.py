@@ -1,7 +1,7 @@
 """What all enhancers share in training: their batches, their validation and their samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from hpc_retina.nn.schedules import cosine, step_down
 from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.tasks.enhancement.config import (
     MAX_FALSE_SPOT_SHARE,
+    MEAN_GAIN_PASSTHROUGH_DB,
     PASSTHROUGH_DB,
     WANTED_GAIN_DB,
     EnhancerConfig,
@@ -28,7 +29,6 @@ from hpc_retina.training.devices import to_pictures, to_unit
 from hpc_retina.training.method import Method, Sampler
 from hpc_retina.training.step import Step
 
-_VALIDATION_COUNT = 96
 _VALIDATION_BATCH = 4
 _PASSTHROUGH_CAP_DB = 50  # so that a few untouched images cannot hide changes to the rest
 _METRIC_PREFIXES = {"standard": "", "cataract": "unseen_", "blink": "blink_", "dim": "dim_"}
@@ -86,7 +86,8 @@ class UnpairedMethod(Method[EnhancerConfig, Enhancer]):
 
     def validate(self, model: Enhancer) -> dict[str, float]:
         good = select(self.data.val, self.config.target)
-        return validation_metrics(partial(enhance_batch, model), good, model.device)
+        count = self.config.validation_images
+        return validation_metrics(partial(enhance_batch, model), good, count, model.device)
 
     def score(self, measures: Mapping[str, float]) -> float | None:
         if not measures:
@@ -105,11 +106,15 @@ class UnpairedMethod(Method[EnhancerConfig, Enhancer]):
 
 
 def validation_metrics(
-    enhance: Callable[[Tensor, Tensor], Tensor], good: ImageDataset, device: torch.device
+    enhance: Callable[[Tensor, Tensor], Tensor],
+    good: ImageDataset,
+    count: int,
+    device: torch.device,
 ) -> dict[str, float]:
     """The gains on degraded good photographs, their false spots, and the search's objectives."""
     scores = defaultdict(list)
-    for clean, mask, ids in _batches(good, device):
+    for rows in good.spread(count, _VALIDATION_BATCH):
+        (clean, mask), ids = _read(good, rows, device), list(good.table["id"].iloc[rows])
         passthrough = psnr(enhance(clean, mask), clean, mask).clamp_max(_PASSTHROUGH_CAP_DB)
         scores["passthrough_db"].append(passthrough)
         for name, prefix in _METRIC_PREFIXES.items():
@@ -126,10 +131,7 @@ def validation_metrics(
 
 
 def _objectives(metrics: Mapping[str, float]) -> dict[str, float]:
-    """What a search can raise. Doing nothing scores 0.
-
-    A model that alters good photographs or paints spots scores below 0, whatever it gains.
-    """
+    """What a search can raise. Doing nothing scores 0."""
     held_out_db, held_out_ssim = (
         (metrics[f"unseen_{name}"] + metrics[f"blink_{name}"]) / 2
         for name in ("gain_db", "ssim_gain")
@@ -139,25 +141,24 @@ def _objectives(metrics: Mapping[str, float]) -> dict[str, float]:
         for kind, wanted in WANTED_GAIN_DB.items()
     )
     spot_share = max(metrics["false_red_spots"], metrics["false_bright_spots"])
-    harm = max(PASSTHROUGH_DB - metrics["passthrough_db"], spot_share - MAX_FALSE_SPOT_SHARE)
-    gains = {
-        "weakest_restoration": weakest,
-        "restoration_db": held_out_db,
-        "restoration_ssim": held_out_ssim,
+    passthrough_db = metrics["passthrough_db"]
+    harm = max(PASSTHROUGH_DB - passthrough_db, spot_share - MAX_FALSE_SPOT_SHARE)
+    return {
+        "held_out_gain_db": held_out_db,
+        "weakest_restoration": _unless_harmful(weakest, harm),
+        "restoration_db": _unless_harmful(held_out_db, MEAN_GAIN_PASSTHROUGH_DB - passthrough_db),
+        "restoration_ssim": _unless_harmful(
+            held_out_ssim, MEAN_GAIN_PASSTHROUGH_DB - passthrough_db
+        ),
     }
-    if harm > 0:
-        gains = {name: min(gain, 0) - harm for name, gain in gains.items()}
-    return {"held_out_gain_db": held_out_db, **gains}
+
+
+def _unless_harmful(gain: float, harm: float) -> float:
+    """With any harm, the score is below that of doing nothing, whatever the gain."""
+    return gain if harm <= 0 else min(gain, 0) - harm
 
 
 def _read(dataset: ImageDataset, rows: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
     images = to_unit(dataset.images(rows), device)
     mask = torch.as_tensor(dataset.masks(rows)).to(images)
     return images * mask, mask
-
-
-def _batches(
-    dataset: ImageDataset, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor, list[str]]]:
-    for rows in dataset.spread(_VALIDATION_COUNT, _VALIDATION_BATCH):
-        yield *_read(dataset, rows, device), list(dataset.table["id"].iloc[rows])

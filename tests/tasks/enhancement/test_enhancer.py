@@ -178,7 +178,7 @@ def test_no_search_is_won_by_idling_by_false_lesions_or_by_one_degradation(data)
     clean = torch.tensor(good.images(range(4))) / 255
 
     def objectives(change):
-        metrics = validation_metrics(change, good, torch.device("cpu"))
+        metrics = validation_metrics(change, good, 4, torch.device("cpu"))
         return metrics["weakest_restoration"], metrics["restoration_db"]
 
     def restore(images, mask):
@@ -195,7 +195,7 @@ def test_no_search_is_won_by_idling_by_false_lesions_or_by_one_degradation(data)
 
     assert objectives(lambda images, mask: images) == (0, 0)
     assert min(objectives(restore)) > 1
-    assert max(objectives(restore_and_paint)) < 0
+    assert objectives(restore_and_paint)[0] < 0
     assert max(objectives(lambda images, mask: restore(images, mask) * 1.05)) < 0
     weakest, mean = objectives(restore_only_the_dark)
     assert weakest == 0 < mean
