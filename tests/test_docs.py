@@ -36,6 +36,7 @@ BEFORE = {
     "docs/search.md": [CLINIC],
     "docs/plugins.md": [CLINIC],
     "docs/formats.md": [CLINIC],
+    "docs/segmentation.md": [CLINIC],
     "docs/oct.md": [],
     "docs/layers.md": [SCANS],
 }

@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 from scipy import ndimage
+from skimage.morphology import convex_hull_image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpc_retina.config.masks import MaskKind
 from hpc_retina.metrics.segmentation import LEVELS, POSITIVE_FROM
-from hpc_retina.nn.filters import field_smooth, shrink, smooth
+from hpc_retina.nn.filters import field_smooth, shrink
 from hpc_retina.nn.unet import UNet, level_channels
 from hpc_retina.store.resampling import resize_mask, resize_photograph
 from hpc_retina.training.method import Model
@@ -22,6 +23,7 @@ _MIN_CONTRAST = 0.005
 _INITIAL_LOGIT = -3.0
 _CPU_BATCH_PIXELS = 2**18
 _GPU_BATCH_PIXELS = 2**22
+_CONVEX_MASKS = ("optic_disc", "optic_cup")
 _FLIPS = ((), (2,), (3,), (2, 3))
 
 
@@ -43,7 +45,15 @@ def local_contrast(images: Tensor, fields: Tensor) -> Tensor:
     return detail.mul_(0.5 / (contrast + _MIN_CONTRAST))
 
 
-def resample(planes: Tensor, side: int) -> Tensor:
+def _blur(planes: Tensor, sigma: float) -> Tensor:
+    """A narrow Gaussian blur. On whole photographs this is eight times as fast as `smooth`."""
+    radius, channels = max(1, int(3 * sigma)), planes.shape[1]
+    bell = torch.signal.windows.gaussian(2 * radius + 1, std=sigma, device=planes.device)
+    kernel = torch.outer(bell, bell) / bell.sum() ** 2
+    return F.conv2d(planes, kernel.expand(channels, 1, -1, -1), padding=radius, groups=channels)
+
+
+def _resize(planes: Tensor, side: int) -> Tensor:
     """Square (N, C, S, S) planes at another size."""
     if planes.shape[-1] == side:
         return planes
@@ -106,11 +116,11 @@ class Segmenter(Model):
         for start in range(0, len(images), count):
             rows = slice(start, start + count)
             probabilities = self.probabilities(images[rows], fields[rows])
-            for index, (name, kind) in enumerate(self.kinds.items()):
+            for index, name in enumerate(self.masks):
                 levels = to_levels(probabilities[:, index], self.thresholds[index], fields[rows])
-                predictions[name][rows] = (
-                    list(map(keep_one_region, levels)) if kind == "disc" else levels
-                )
+                if name in _CONVEX_MASKS:
+                    levels = np.stack(list(map(one_convex_region, levels))) * fields[rows]
+                predictions[name][rows] = levels
         return predictions
 
     def probabilities(self, images: np.ndarray, fields: np.ndarray) -> Tensor:
@@ -122,9 +132,9 @@ class Segmenter(Model):
         pixels, inside = (torch.from_numpy(a.copy()).to(self.device) for a in (images, fields))
         contrast = local_contrast(pixels.permute(0, 3, 1, 2), inside[:, None])
         # A small photograph is enlarged only now, or the black around it would darken its rim.
-        contrast = resample(contrast, self.size)
+        contrast = _resize(contrast, self.size)
         if self.smoothing:
-            contrast = smooth(contrast, self.smoothing)
+            contrast = _blur(contrast, self.smoothing)
         if not self.flips:
             return self.forward(contrast).sigmoid()
         views = [self.forward(contrast.flip(axes)).sigmoid().flip(axes) for axes in _FLIPS]
@@ -136,18 +146,24 @@ def to_levels(probabilities: Tensor, threshold: Tensor | float, fields: np.ndarr
 
     The odds are divided by those of `threshold`, which keeps their order and moves it to 128.
     """
-    inside = resample(probabilities[:, None], fields.shape[-1])[:, 0].clamp(0, 1)
+    inside = _resize(probabilities[:, None], fields.shape[-1])[:, 0].clamp(0, 1)
     positive = inside * (1 - threshold)
     rescaled = positive / (positive + (1 - inside) * threshold)
     levels: np.ndarray = (rescaled * LEVELS).clamp_(max=LEVELS - 1).byte().cpu().numpy()
     return levels * fields
 
 
-def keep_one_region(levels: np.ndarray) -> np.ndarray:
-    """Keep the region with the most probability and lower the others, as an eye has one disc."""
+def one_convex_region(levels: np.ndarray) -> np.ndarray:
+    """Make uint8 probabilities positive on just the convex hull of their most probable region.
+
+    An eye has one disc, and the vessels that cross it would otherwise leave notches.
+    """
     positive = levels >= POSITIVE_FROM
     regions, count = ndimage.label(positive)
-    if count < 2:
+    if not count:
         return levels
     best = np.bincount(regions[positive], levels[positive] - (POSITIVE_FROM - 1)).argmax()
-    return np.where(positive & (regions != best), POSITIVE_FROM - 1, levels)
+    box = ndimage.find_objects(regions)[best - 1]
+    hull = np.zeros_like(positive)
+    hull[box] = convex_hull_image(regions[box] == best)
+    return np.where(hull, levels.clip(min=POSITIVE_FROM), levels.clip(max=POSITIVE_FROM - 1))

@@ -11,7 +11,7 @@ from hpc_retina import UserError
 from hpc_retina.metrics.segmentation import as_mask, dice
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.tasks.segmentation.method import SegmenterMethod, best_level, dice_at_each_level
-from hpc_retina.tasks.segmentation.model import keep_one_region, local_contrast, to_levels
+from hpc_retina.tasks.segmentation.model import local_contrast, one_convex_region, to_levels
 from hpc_retina.training.method import Sampler
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.step import Step
@@ -191,10 +191,12 @@ def test_the_best_level_separates_the_classes_and_stays_near_one_half():
     assert best_level(dice_at_each_level(counts)) == 60
 
 
-def test_an_eye_gets_one_disc():
+def test_an_eye_gets_one_whole_disc():
     levels = np.zeros((20, 20), np.uint8)
     levels[:8, :8], levels[12:18, 12:18] = 135, 250  # a wide faint glare, and the disc
-    assert np.array_equal(as_mask(keep_one_region(levels)), levels == 250)
+    disc = levels == 250
+    levels[12:16, 14] = 0  # a vessel
+    assert np.array_equal(as_mask(one_convex_region(levels)), disc)
 
 
 @pytest.mark.parametrize(
