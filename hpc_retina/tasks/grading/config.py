@@ -63,7 +63,7 @@ class GraderConfig(FundusConfig):
             "network": "contrast",
             "width": 16,
             "size": 128,
-            "images": 64_000,
+            "images": 40_000,
             "batch_size": 32,
             "lr": 4e-3,
             "dropout": 0,

@@ -16,7 +16,7 @@ from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.pictures import captioned
 from hpc_retina.store.tables import CODES, PREDICTED
 from hpc_retina.tasks.grading.config import GraderConfig
-from hpc_retina.tasks.grading.faults import sharpness, simulate_faults
+from hpc_retina.tasks.grading.faults import class_probabilities, sharpness, simulate_faults
 from hpc_retina.tasks.grading.networks import ContrastGrader, Dinov2Grader, Grader, ResNetGrader
 from hpc_retina.training.classes import Label, classes_of, describe_classes, of_classes
 from hpc_retina.training.data import TrainingData
@@ -51,7 +51,7 @@ class GraderMethod(Method[GraderConfig, Grader]):
             "weights", torch.tensor(weights * counts.sum() / (weights @ counts)).float()
         )
         # A model that learns from another's predictions is still scored on the real labels.
-        target = config.target.removeprefix(PREDICTED)
+        target = "quality" if config.simulate_faults else config.target.removeprefix(PREDICTED)
         self.augments = target != "laterality"  # a mirrored left eye is a right one
         self.caches_features = config.network == "dinov2" and not config.tuned_blocks
         self.batch_in_one_process = self.caches_features
@@ -228,8 +228,8 @@ class SimulatedFaultsMethod(GraderMethod):
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
         train = self.datasets["train"]
         rows = sampler.rows(len(train))
-        images, labels = simulate_faults(train.images(rows), train.masks(rows), sampler.rngs())
-        return {"images": images, "labels": labels}
+        images, severities = simulate_faults(train.images(rows), train.masks(rows), sampler.rngs())
+        return {"images": images, "labels": class_probabilities(severities)}
 
     def _row_batches(self, split: str, count: int) -> list[np.ndarray]:
         """Example n is photograph n modulo their number, with faults of its own."""
@@ -239,7 +239,8 @@ class SimulatedFaultsMethod(GraderMethod):
     def _examples(self, split: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         images, rngs = self.datasets[split], list(map(np.random.default_rng, rows))
         rows = rows % len(images)
-        return simulate_faults(images.images(rows), images.masks(rows), rngs)
+        degraded, severities = simulate_faults(images.images(rows), images.masks(rows), rngs)
+        return degraded, class_probabilities(severities).argmax(axis=1)
 
 
 def _sharpest(images: ImageDataset) -> ImageDataset:

@@ -185,7 +185,7 @@ class ContrastGrader(Grader):
         for inputs, outputs in pairwise(widths):
             layers += [_convolution(inputs, outputs, 3, stride=2), nn.ReLU()]
         self.layers = nn.Sequential(*layers)
-        self.head = nn.Linear(widths[-1], len(classes))
+        self.head = nn.Linear(2 * widths[-1], len(classes))
         channels_last(self)
 
     def features(self, images: Tensor) -> Tensor:
@@ -197,5 +197,6 @@ class ContrastGrader(Grader):
 
     @mixed_precision
     def _pooled(self, planes: Tensor) -> Tensor:
+        """The mean shows a fault of the whole photograph, and the maximum a local one."""
         maps: Tensor = self.layers(planes)
-        return maps.mean((2, 3))
+        return torch.cat([maps.mean((2, 3)), maps.amax((2, 3))], dim=1)

@@ -12,7 +12,7 @@ from support import json_of, table_of, write_files
 from hpc_retina import UserError, generate, grade, ingest, load_model, open_set, train
 from hpc_retina.nn.dinov2 import Dinov2, published_shape
 from hpc_retina.phantoms.fundus import phantom
-from hpc_retina.tasks.grading.faults import sharpness, simulate_faults
+from hpc_retina.tasks.grading.faults import class_probabilities, sharpness, simulate_faults
 from hpc_retina.tasks.grading.networks import ResNetGrader
 from hpc_retina.tasks.grading.scores import Scores
 from hpc_retina.training.presets import resolve_config
@@ -209,8 +209,12 @@ def test_simulated_faults_need_no_labels_and_depend_only_on_each_images_seed(pho
     eye = phantom(0, 64, "left")
     images = np.repeat(eye.image.transpose(2, 0, 1)[None], 90, axis=0)
     fields = np.repeat(eye.fov[None, None], 90, axis=0)
-    spoilt, labels = simulate_faults(images, fields, [*map(np.random.default_rng, range(90))])
-    alone, label = simulate_faults(images[:1], fields[:1], [np.random.default_rng(7)])
-    assert label == labels[7] and np.abs(alone[0].astype(int) - spoilt[7]).max() <= 1
-    detail = sharpness(spoilt, spoilt.any(axis=1, keepdims=True))
+    degraded, severities = simulate_faults(images, fields, [*map(np.random.default_rng, range(90))])
+    alone, severity = simulate_faults(images[:1], fields[:1], [np.random.default_rng(7)])
+    assert (
+        severity == pytest.approx(severities[7])
+        and np.abs(alone[0].astype(int) - degraded[7]).max() <= 1
+    )
+    labels = class_probabilities(severities).argmax(axis=1)
+    detail = sharpness(degraded, degraded.any(axis=1, keepdims=True))
     assert np.median(detail[labels == 0]) > np.median(detail[labels == 2])
