@@ -1,11 +1,12 @@
 import shutil
+from importlib import resources
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from sklearn.metrics import accuracy_score, f1_score, precision_score, recall_score, roc_auc_score
 from support import json_of, table_of, write_files
 
@@ -218,3 +219,15 @@ def test_simulated_faults_need_no_labels_and_depend_only_on_each_images_seed(pho
     labels = class_probabilities(severities).argmax(axis=1)
     detail = sharpness(degraded, degraded.any(axis=1, keepdims=True))
     assert np.median(detail[labels == 0]) > np.median(detail[labels == 2])
+
+
+def test_the_built_in_grader_tells_a_real_photograph_from_its_dark_and_blurred_copies():
+    model = load_model("builtin:quality")
+    with Image.open(resources.files("skimage.data") / "retina.jpg") as photograph:
+        sharp = photograph.resize((400, 400))
+    dark, blurred = (
+        sharp.point(lambda level: level // 8),
+        sharp.filter(ImageFilter.GaussianBlur(12)),
+    )
+    grades = [model.grade(picture) for picture in (sharp, dark, blurred)]
+    assert [max(odds, key=odds.get) for odds in grades] == ["good", "reject", "reject"]
