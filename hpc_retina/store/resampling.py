@@ -10,7 +10,7 @@ Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
 
 _HALF = 127
-_TRIMMED_SHARE = 0.0015
+_TRIMMED_SHARE = 0.0013
 """Of a stored square's side: about how far the lit retina reached beyond its field of view."""
 
 
@@ -22,27 +22,43 @@ def resize_photograph(image: np.ndarray, fov: np.ndarray, size: int) -> np.ndarr
     """
     if len(image) == size:
         return image
-    import torch  # its Lanczos is eight times as fast as Pillow's
-
-    batch = torch.tensor(image)[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(batch, size, mode="lanczos", antialias=True)
-    pixels = np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
-    coverage = _coverage(fov, (0, 0, len(fov), len(fov)), (size, size))
-    pixels *= (coverage >= _HALF).repeat(3).reshape(pixels.shape)
+    inside = resize_mask(fov, size)
+    pixels = _lanczos(image, size) * inside.repeat(3).reshape(size, size, 3)
     # At ingest, rim pixels also had the light of the thin strip that was then trimmed away.
-    rim = np.flatnonzero((coverage >= _HALF) & (coverage < 255))
-    covered = coverage.ravel()[rim, None] / 255
+    weight = _lanczos(fov.astype(np.uint8)[..., None] * np.uint8(255), size).ravel()
+    rim = np.flatnonzero(inside.ravel() & (weight < 255))
+    covered = np.maximum(weight[rim, None] / 255, 0.25)
     gain = np.minimum(1, covered + _TRIMMED_SHARE * size) / covered
     flat = pixels.reshape(-1, 3)
     flat[rim] = np.minimum(255, flat[rim] * gain + 0.5)
     return pixels
 
 
+def _lanczos(planes: np.ndarray, size: int) -> np.ndarray:
+    """Resize uint8 (S, S, channels) with torch, which is eight times as fast as Pillow."""
+    import torch
+
+    batch = torch.tensor(planes)[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(batch, size, mode="lanczos", antialias=True)
+    return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
+
+
 def resize_mask(mask: np.ndarray, size: int, kind: MaskKind = "other") -> np.ndarray:
     """A square bool mask at `size` px: set where half covered, and no lesion is lost."""
     if len(mask) == size:
         return mask
-    return resample_mask(mask, (0, 0, len(mask), len(mask)), (size, size), kind)
+    whole = (0, 0, len(mask), len(mask))
+    if kind in ("lesion", "vessels") or size > len(mask):
+        return resample_mask(mask, whole, (size, size), kind)
+    coverage = _coverage(mask, whole, (size, size))
+    resized = coverage >= _HALF
+    # Halving leaves many pixels exactly half covered. Taking them all would grow a broad shape,
+    # so their neighbours decide.
+    rows, columns = np.divmod(np.flatnonzero(resized & (coverage <= _HALF + 1)), size)
+    padded = np.pad(coverage, 1, mode="edge")
+    around = sum(padded[rows + y, columns + x].astype(int) for y in range(3) for x in range(3))
+    resized[rows, columns] = around >= 9 * _HALF
+    return resized
 
 
 def resample_mask(mask: np.ndarray, box: Box, size: tuple[int, int], kind: MaskKind) -> np.ndarray:
