@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _NAME = re.compile(r"(.*)\.(zip|z\d\d|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)(\.\d{3})?", re.IGNORECASE)
 _SPANNED_SUFFIX = re.compile(r"\.z\d\d", re.IGNORECASE)
@@ -93,7 +93,7 @@ def _archive_errors(what: str) -> Iterator[None]:
         raise Unusable(f"{what} ({str(error).splitlines()[0] if str(error) else 'EOF'})") from None
 
 
-def _open_zip(stream: io.BufferedReader) -> zipfile.ZipFile:
+def _open_zip(stream: IO[bytes]) -> zipfile.ZipFile:
     # The end record of a spanned zip's last part counts the parts before it.
     stream.seek(max(0, stream.seek(0, io.SEEK_END) - 22))
     end_record = stream.read(6)

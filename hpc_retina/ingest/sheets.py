@@ -148,6 +148,7 @@ def _workbook_sheets(name: str, data: bytes) -> Iterator[tuple[str, list[Row]]]:
             if about.visible != SheetVisibleEnum.Visible:
                 continue
             sheet = book.get_sheet_by_name(about.name, load_merged_cells=can_merge)
+            cells: Sequence[Sequence[object]]
             cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
             rows = [(n, [*map(_cell_text, row)]) for n, row in enumerate(cells, 1) if _filled(row)]
             _fill_merged_cells(rows, sheet.merged_cell_ranges if can_merge else [])

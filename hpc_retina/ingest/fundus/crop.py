@@ -178,7 +178,7 @@ def _share_of_rim_crossed(field: Field, grey: Floats, lit: NDArray[np.bool_]) ->
 
     inner, outer = (np.median([ring(grey, side * n) for n in range(2, 8)], 0) for side in (-1, 1))
     crossed = (outer > 0.5 * inner) & (outer < 2 * inner) & (ring(lit.astype(float), 5) > 0)
-    return np.count_nonzero(crossed) / max(1, np.count_nonzero(np.isfinite(outer)))
+    return int(crossed.sum()) / max(1, int(np.isfinite(outer).sum()))
 
 
 def _quantiles(levels: Floats, *shares: float) -> NDArray[np.intp]:

@@ -69,7 +69,7 @@ def decode_mask(data: bytes, values: Sequence[int | tuple[int, int, int]] = ()) 
         lossy = image.format in ("JPEG", "MPO")
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
-            return np.isin(image, values) if values else np.asarray(image) > 0
+            return np.isin(np.asarray(image), values) if values else np.asarray(image) > 0
         if image.mode in ("1", "L") and not (values or image.has_transparency_data):
             return _not_black(np.asarray(image.convert("L")), lossy)
         rgb = np.asarray(_to_rgb(image))

@@ -17,7 +17,7 @@ from hpc_retina.store.resampling import Box
 TEXT_SEARCH_SIZE = 1600
 """The long side at which text is looked for. Smaller text is illegible in most sets."""
 
-_CONTRASTS = (30, 60, 110, 170)
+_CONTRASTS: tuple[int, ...] = (30, 60, 110, 170)
 """Grey levels between a stroke and its background. Letters that touch come apart at the higher."""
 _BLACK_LEVEL = 24
 _MIN_STROKE_PIXELS = 8
@@ -38,7 +38,7 @@ def may_hold_text(image: Image.Image, field: Field) -> bool:
         ridge = green[:, 2:-2] - np.maximum(green[:, :-4], green[:, 4:]) > 40
         if np.count_nonzero(ridge) >= _MIN_STROKE_PIXELS:
             ys = (np.arange(top, top + band, dtype=np.float64) + 0.5) * scale
-            strokes += np.count_nonzero(ridge & field.contains(xs, ys))
+            strokes += int(np.count_nonzero(ridge & field.contains(xs, ys)))
     return strokes >= _MIN_STROKE_PIXELS
 
 
@@ -80,7 +80,7 @@ def _thin_strokes(image: Image.Image, field: Field) -> Iterator[np.ndarray]:
 def _letters_needed(line: np.ndarray, field: Field, image: Image.Image) -> int:
     """It takes more evidence the further a line lies from where cameras write."""
     low, high = line[:, :2].min(axis=0), line[:, 2:].max(axis=0)
-    on_black = np.quantile(np.max(image.crop((*low, *high)), axis=2), 0.25) < _BLACK_LEVEL
+    on_black = np.quantile(np.asarray(image.crop((*low, *high))).max(axis=2), 0.25) < _BLACK_LEVEL
     low, high = low / image.size, high / image.size
     at_side, at_top_or_bottom = (low < _EDGE_SHARE) | (high > 1 - _EDGE_SHARE)
     if (field.is_fallback or on_black) and at_side and at_top_or_bottom:
@@ -137,7 +137,7 @@ def _block_around(line: np.ndarray, marks: np.ndarray, strokes: np.ndarray) -> B
     height = np.median(line[:, 3] - line[:, 1])
     low, high = line[:, :2].min(axis=0), line[:, 2:].max(axis=0)
     # Letters that touch a vessel are no marks of their own, but still fill the line's columns.
-    inked = strokes[low[1] : high[1]].any(axis=0)
+    inked = strokes[low[1] : high[1]].max(axis=0)
     inked[low[0] : high[0]] = True
     stretches = ndimage.label(ndimage.uniform_filter1d(inked * 1.0, round(3 * height)) > 0.3)[0]
     columns = np.flatnonzero(np.isin(stretches, stretches[low[0] : high[0]]))
