@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from statistics import median_low
+from typing import Any
 
 from hpc_retina.config.base import plain_name
 from hpc_retina.errors import UserError
@@ -148,8 +149,7 @@ def _workbook_sheets(name: str, data: bytes) -> Iterator[tuple[str, list[Row]]]:
             if about.visible != SheetVisibleEnum.Visible:
                 continue
             sheet = book.get_sheet_by_name(about.name, load_merged_cells=can_merge)
-            cells: Sequence[Sequence[object]]
-            cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+            cells: list[Any] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
             rows = [(n, [*map(_cell_text, row)]) for n, row in enumerate(cells, 1) if _filled(row)]
             _fill_merged_cells(rows, sheet.merged_cell_ranges if can_merge else [])
             yield f"{name} ({about.name})" if len(book.sheet_names) > 1 else name, rows
