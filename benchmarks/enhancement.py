@@ -182,7 +182,8 @@ def linear_probe(train: Eyes, labels: np.ndarray, size: int) -> Callable[[Eyes],
 
 def quality(sets: Path, enhancers: Mapping[str, Change]) -> None:
     train = Eyes.read(sets / "eyeq", split="train")
-    grade = linear_probe(train, train.source.table["quality"].to_numpy(), 128)
+    half = replace(train, images=train.images[::2], fields=train.fields[::2])
+    grade = linear_probe(half, train.source.table["quality"].to_numpy()[::2], 128)
     rejects = Eyes.read(sets / "eyeq", split="test", quality="reject")
     for name, change in {"input": lambda image, fov: image, "CLAHE": clahe, **enhancers}.items():
         verdicts = grade(rejects.changed(change)).argmax(axis=1)

@@ -23,6 +23,9 @@ _MAX_AXIS_GAIN = 6.0
 """Along one axis. Gains may be negative, since defocus and motion invert some frequencies."""
 _MAX_GAIN = 8.0
 _RIM_GRID = 64
+_SHARE_APPLIED = 0.4
+"""Of the filter's change. A sharp eye with few fine vessels looks blurred to the network, and the
+whole change would turn its choroid's pattern into false vessels."""
 
 
 class Sharpener(nn.Module):
@@ -39,7 +42,7 @@ class Sharpener(nn.Module):
         spectra = _detail_spectra(images, mask)
         change = spectra * (self.response(spectra[:, 1:2]) - 1)
         detail: Tensor = torch.fft.irfft2(change, images.shape[2:], norm="ortho")
-        return detail * mask
+        return detail * (_SHARE_APPLIED * mask)
 
     def response(self, spectrum: Tensor) -> Tensor:
         """The filter's gain at each frequency of an (N, 1, S, S/2 + 1) spectrum."""
