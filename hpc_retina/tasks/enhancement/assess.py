@@ -67,9 +67,7 @@ class EnhancementAssessment(TableJob):
     def segmenter_runs(self) -> list[Run]:
         paths = self.options.segmenters
         if not paths and self.options.segment and self.source.size >= _MIN_SEGMENTED_SIDE:
-            paths = [
-                builtin.locate(name) for name in builtin.names() if name in _DEFAULT_SEGMENTERS
-            ]
+            paths = [builtin.locate(name) for name in _DEFAULT_SEGMENTERS]
         return [Run(path) for path in paths]
 
     @cached_property

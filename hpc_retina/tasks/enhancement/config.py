@@ -225,7 +225,7 @@ class EnhanceSettings(ApplySettings):
     example = "runs/enhancer --data sets/clinic --out sets/enhanced"
 
     run: Annotated[RunLocation, Positional, Input]
-    """The folder that `train enhancer` wrote."""
+    """The folder that `train enhancer` wrote, or builtin:enhancer."""
     strength: Annotated[float, Field(ge=0, le=1), Added(before=1)] = 1
     """How much of the enhancement to apply, from 0 (the input) to 1 (all of it)."""
 
@@ -236,7 +236,7 @@ class EnhancementFlags(OtherCohortFlag):
     input: Annotated[Location | None, Input] = None
     """Enhanced set: the set that was enhanced. Images are paired by id."""
     quality_grader: Annotated[RunLocation | None, Input] = None
-    """Enhanced set: a run of `train grader`, to see how its verdicts on quality move."""
+    """Enhanced set: builtin:quality or a run of `train grader`, to see how its verdicts move."""
     dr_grader: Annotated[RunLocation | None, Input] = None
     """Enhanced set: a run of `train grader --target dr_grade`, for the effect on DR grading."""
     segmenters: Annotated[list[RunLocation], OneOrMany, Input] = []  # noqa: RUF012
