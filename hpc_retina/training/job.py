@@ -187,9 +187,9 @@ class TrainJob(DistributedJob):
 
     def accepts_change(self, name: str, recorded: Any) -> bool:
         """A run can be made longer, and one that is unfinished can be ended early."""
-        if name == "images":
-            return self._finished_length() <= self.settings()["images"]
-        return bool(self.resolved and name in self.resolved.unused_settings())
+        if self.resolved and name in self.resolved.unused_settings():
+            return True
+        return name == "images" and self._finished_length() <= self.settings()["images"]
 
     def made_nothing(self) -> bool:
         has_model = (self.out / runs.MODEL).exists()

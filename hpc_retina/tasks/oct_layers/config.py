@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from hpc_retina.config.base import Added
 from hpc_retina.config.method import MethodConfig, MethodSpec, Objective
 
+_PATCH_IMAGES = 16  # one step of the training loop, which then saves and validates the model
 _NETWORK_SETTINGS = (
     "images",
     "batch_size",
@@ -78,7 +79,6 @@ class LayersConfig(MethodConfig):
             "appearance": "patches",
             "coupling": 0.1,
             "adaptation": 0,
-            "images": 16,
             "ema_halflife": 0,
             "validations": 1,
         },
@@ -96,6 +96,13 @@ class LayersConfig(MethodConfig):
             "lr": 2e-2,
         },
     }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_patches_in_one_step(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("appearance") != "patches":
+            return values
+        return values | {"images": _PATCH_IMAGES, "batch_size": _PATCH_IMAGES}
 
     def unused_settings(self) -> dict[str, str]:
         unused = {}

@@ -145,19 +145,19 @@ def _common_order(orders: set[tuple[str, ...]]) -> tuple[str, ...]:
 
 def select_scans(sets: Sequence[VolumeSet]) -> tuple[TrainingData, list[str]]:
     """The train and val B-scans of `sets`, and sentences that count them."""
-    pool = ScanDataset.of(sets)
-    train, val = (pool.subset(pool.table["split"] == split) for split in ("train", "val"))
-    met = shared_with_train(sets, train.table, val.table)
-    data = TrainingData(train, val.subset(~met), pool.size)
-    tested = sum(int(one.table["scans"][one.table["split"] == "test"].sum()) for one in sets)
+    dataset = ScanDataset.of(sets)
+    train, val = (dataset.subset(dataset.table["split"] == split) for split in ("train", "val"))
+    shared = shared_with_train(sets, train.table, val.table)
+    data = TrainingData(train, val.subset(~shared), dataset.size)
+    tested = sum(int(volumes.table.query("split == 'test'")["scans"].sum()) for volumes in sets)
     notes = [
         f"Fitting on {train.describe()} and validating on {data.val.describe()}. "
         f"The {tested:,} test scans are not read.",
-        f"Boundaries: {', '.join(pool.boundary_names)}. Scans: {pool.geometry}.",
+        f"Boundaries: {', '.join(dataset.boundary_names)}. Scans: {dataset.geometry}.",
     ]
-    if met.any():
+    if shared.any():
         notes.append(
-            f"Val scans left out for sharing a patient or a scan with train: {met.sum():,}."
+            f"Val scans left out for sharing a patient or a scan with train: {shared.sum():,}."
         )
     if not len(data.val):
         notes.append("With no labelled val scan, nothing is validated and the last model is kept.")

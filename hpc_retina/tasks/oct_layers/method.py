@@ -105,6 +105,11 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
 
     @classmethod
     def check(cls, config: LayersConfig, data: TrainingData[ScanDataset]) -> list[str]:
+        if data.parent and config.appearance == "patches":
+            raise UserError(
+                "--init fine-tunes a network, and a patch model such as `rathke` has none.\n"
+                "Leave out --init, and give the earlier scans as more --data."
+            )
         columns, step = data.train.geometry.columns, _column_step(config, data)
         if columns < 8 * step:
             raise UserError(

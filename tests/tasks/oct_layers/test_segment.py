@@ -181,6 +181,13 @@ def test_lesion_share_puts_lesions_into_the_training_crops(scans):
     assert thickest(1) > 1.5 * thickest(0)  # drusen and detachments part the RPE from BM
 
 
+def test_a_patch_model_is_fitted_in_one_step_and_cannot_be_fine_tuned(scans, runs, tmp_path):
+    config = LayersConfig(appearance="patches")
+    assert config.images == config.batch_size
+    with pytest.raises(UserError, match="--init fine-tunes a network"):
+        train("layers", data=scans, init=runs["patches"], out=tmp_path)
+
+
 @pytest.mark.parametrize("flags", [{"lr": 0.1}, {"lesion_share": 0.5}, {"windows": 8}])
 def test_a_setting_that_rathke_ignores_is_refused(scans, flags, tmp_path):
     with pytest.raises(UserError, match="has no effect"):
