@@ -191,8 +191,8 @@ def test_a_killed_job_is_named_and_a_changed_input_is_refused(data, photographs,
     assert not (run / "run.json").exists()
 
 
-def generating(trained, out, count=1500):
-    return ["generate", trained("gan"), "--count", count, "--shard-size", 100, "--out", out]
+def generating(trained, out, count=600):
+    return ["generate", trained("gan"), "--count", count, "--shard-size", 40, "--out", out]
 
 
 @pytest.fixture(scope="module")
