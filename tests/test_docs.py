@@ -33,6 +33,7 @@ BEFORE = {
     "docs/synthesis.md": [CLINIC],
     "docs/enhancement.md": [CLINIC],
     "docs/grading.md": [CLINIC],
+    "docs/first-day.md": [],
     "docs/search.md": [CLINIC],
     "docs/plugins.md": [CLINIC],
     "docs/formats.md": [CLINIC],
@@ -106,12 +107,18 @@ def test_every_documented_command_runs(page, study, backbone, tmp_path, monkeypa
     shutil.copytree(study, tmp_path, symlinks=True, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
+    if page == "docs/first-day.md":  # the built-in models work at full size
+        for photograph in sorted(tmp_path.glob("photos/*.jpg"))[3:]:
+            photograph.unlink()
     real = Path(os.environ.get("HPC_RETINA_TEST_DATA", "")) / "oct/rathke_circular/model2D.mat"
     for words in [*map(str.split, BEFORE[page]), *commands(ROOT / page)]:
         if "model2D.mat" in words and not real.exists():
             pytest.skip("the rest needs HPC_RETINA_TEST_DATA, for the published model")
         words = [str(real) if word == "model2D.mat" else word for word in words]
-        assert main(small_and_local(words, backbone)) == 0, words
+        words = small_and_local(words, backbone)
+        if page == "docs/first-day.md" and words[0] == "ingest":
+            words[words.index("--size") + 1] = "128"  # the least that builtin:quality takes
+        assert main(words) == 0, words
     for example in blocks(ROOT / page, "python"):
         exec(example.replace("size=64", "size=32"), names := {})
         if "batch" in names:

@@ -1,4 +1,4 @@
-"""`demo`: the whole suite on procedural phantoms, with no data and no network."""
+"""`demo`: the whole suite on phantoms and one real photograph, with no data and no network."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -21,17 +21,21 @@ from hpc_retina.phantoms import oct as oct_phantoms
 from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.store.atomic import atomic_write, write_text
 from hpc_retina.store.bscans import layer_mask
-from hpc_retina.store.pictures import overlay
+from hpc_retina.store.pictures import overlay, resize
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.tables import write_csv
 from hpc_retina.store.volumes import VolumeSet
 from hpc_retina.tasks.enhancement.degradation import degrade_photograph
 
-_PATIENTS, _SIDE, _BORDER = 120, 192, (32, 6)
 _PHOTOGRAPHS, _SCANS = "phantom-photographs", "phantom-scans"
-_B_SCANS, _COLUMNS, _FOVEA_SPREAD_UM = 41, 128, 400
+_PATIENTS = 120
+_SIDE = 192
+_BORDER = (32, 6)
+_B_SCANS, _COLUMNS = 41, 128
+_FOVEA_SPREAD_UM = 400
+_OVERVIEW_PX = 320
 _SCANNED = (0, 1, 2, 3, 8, 12)
-"""Patients of whom the split makes four train, one val and one test."""
+"""Patients chosen so that four fall in the train split, one in val and one in test."""
 
 
 def demo(**options: Any) -> Path:
@@ -56,6 +60,11 @@ def demo(**options: Any) -> Path:
         getattr(hpc_retina, command)(*given, **flags)
         return out / to
 
+    say("\nFirst the built-in models, on scikit-image's photograph of a real eye.")
+    run("grade", "builtin:quality", files=real, to="real-quality")
+    vessels = run("segment", "builtin:vessels", files=real, to="real-vessels")
+    lesions = run("segment", "builtin:lesions", files=real, to="real-lesions")
+    relit = run("enhance", "builtin:enhancer", files=real, to="real-enhanced")
     data = run("ingest", photographs, real, labels=labels, size=64, to="phantoms")
     short = {"data": data, "preset": "cpu", "validations": 4}
     narrow = {"width": 16, "discriminator_width": 16}
@@ -76,35 +85,53 @@ def demo(**options: Any) -> Path:
     layers = run("train", "layers", data=scans, preset="smoke", images=1600, to="layers")
     segmented = run("segment", layers, data=scans, to="segmented")
     thickness = run("assess", segmented, to="thickness-results")
-    _draw_overview(out / "overview.jpg", data, drawn, degraded, enhanced, segmented)
+    rows = _phantom_rows(data, drawn, degraded, enhanced, segmented)
+    first_row = {"A real eye,\nby the built-in\nmodels": _real_row(real, relit, vessels, lesions)}
+    write_overview(out / "overview.jpg", first_row | rows)
     say(f"\nDone. Look at {out / 'overview.jpg'}, and open these reports in a browser:")
     say("\n".join(str(folder / "report.html") for folder in (gan, realism, assessment, thickness)))
     return out
 
 
-def _draw_overview(
-    path: Path, data: Path, drawn: Path, degraded: Path, enhanced: Path, segmented: Path
-) -> None:
-    """Of test patients, whom no model has met."""
+def _real_row(photograph: Path, enhanced: Path, vessels: Path, lesions: Path) -> list[np.ndarray]:
+    """The photograph, its enhanced version, its vessels, and its disc and any lesions."""
+
+    def small(path: Path) -> np.ndarray:
+        with Image.open(path) as picture:
+            return resize(np.asarray(picture.convert("RGB")), _OVERVIEW_PX)
+
+    mask_name, original = f"{photograph.stem}.png", small(photograph)
+    marked = np.max([small(path) for path in lesions.glob(f"*/{mask_name}")], axis=0)
+    return [
+        original,
+        small(enhanced / photograph.name),
+        small(vessels / "vessels" / mask_name),
+        np.maximum(original // 2, marked),
+    ]
+
+
+def _phantom_rows(
+    data: Path, drawn: Path, degraded: Path, enhanced: Path, segmented: Path
+) -> dict[str, list[np.ndarray]]:
+    """The overview's pictures of test patients, which no model was trained on."""
 
     def pictures(folder: Path, **where: Sequence[str]) -> list[np.ndarray]:
         images = ImageSet(folder, {"split": ["test"], **where})
         return [images.image(at) for at in images.table.index[::2][:10]]
 
-    found = VolumeSet(segmented, {"split": ["test"]})
-    position, scans = found.table.index[0], found.source()
+    volumes = VolumeSet(segmented, {"split": ["test"]})
+    position, scans = volumes.table.index[0], volumes.source()
     assert scans
-    lines = found.volume(position).boundaries
+    lines = volumes.volume(position).boundaries
     assert lines is not None
     shown = range(_B_SCANS // 2 - 12, _B_SCANS // 2 + 13, 6)
-    rows = {
+    return {
         "Phantoms": pictures(data, quality=["good"]),
         "Degraded": pictures(degraded),
         "Enhanced": pictures(enhanced),
         "Drawn by\nthe GAN": pictures(drawn),
         "OCT layers": [overlay(scans.bscan(position, n), lines[n], (256, 200)) for n in shown],
     }
-    write_overview(path, rows)
 
 
 def _flag_words(name: str, value: Any) -> list[Any]:
@@ -117,7 +144,7 @@ def _typed(word: Any) -> str:
 
 
 def write_phantoms(folder: Path, patients: int) -> Path:
-    """JPEG files as a camera frames them, a third of them poor. Returns their label table."""
+    """Write phantoms as a camera's JPEG files, a third of them poor. Returns their labels' file."""
     table = folder / "labels.csv"
     if table.exists():
         return table
@@ -138,7 +165,7 @@ def write_phantoms(folder: Path, patients: int) -> Path:
 
 
 def write_scan_phantoms(folder: Path, patients: Sequence[int]) -> Path:
-    """TIFF stacks of one eye each, with masks of their layers. Returns their recipe."""
+    """Write TIFF stacks of one eye each, with masks of their layers. Returns their recipe."""
     recipe = folder / "recipe.toml"
     if recipe.exists():
         return recipe
@@ -164,7 +191,7 @@ def write_scan_phantoms(folder: Path, patients: Sequence[int]) -> Path:
 
 
 def write_overview(path: Path, rows: Mapping[str, Sequence[np.ndarray]]) -> None:
-    """Each row is a title and some pictures of one size."""
+    """Write one picture from rows, each a title and some pictures of one size."""
     strips = {name: np.concatenate(pictures, axis=1) for name, pictures in rows.items()}
     heights = [strip.shape[0] / strip.shape[1] for strip in strips.values()]
     figure = Figure(figsize=(9, 7.9 * sum(heights) + 0.1), layout="constrained")

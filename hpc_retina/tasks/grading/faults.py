@@ -18,6 +18,8 @@ from hpc_retina.nn.filters import field_smooth, fine_detail, shrink, smooth, str
 _GRID = 32
 """Light and haze vary slowly, so they are drawn at this side and enlarged."""
 _FURTHER_FAULT_CHANCE = 0.4
+_DEFOCUS_WEIGHT = 2.5
+"""Defocus is the main fault this many times as often as another, since it is the hardest to see."""
 _NO_DISC_CHANCE = 0.05
 _CLASS_LIMITS = (0.37, 0.69)
 """The severities from which a photograph is only usable, and a reject."""
@@ -72,12 +74,13 @@ def simulate_faults(
     # A photograph that misses the disc is a reject. The retina opposite takes the disc's place.
     images = torch.lerp(images, torch.lerp(colour, images.flip(3), fov.flip(3)), disc * lacks_disc)
     severity, count = draws.uniform(), len(_FAULTS) + 1
-    is_main = torch.arange(count).view(1, -1, 1, 1) == (draws.uniform() * count).floor()
+    main = draws.uniform(1 - _DEFOCUS_WEIGHT, count).floor().clamp_min(0)
+    is_main = torch.arange(count).view(1, -1, 1, 1) == main
     milder = draws.uniform(0, 0.9, count) * (draws.uniform(0, 1, count) < _FURTHER_FAULT_CHANCE)
     strengths = severity * torch.where(is_main, 1, milder)
     defocus, *others = strengths.split(1, dim=1)
 
-    images = _blur(images, fov, _scale(defocus, 0, 0.004, 0.008, 0.022) * side)
+    images = _blur(images, fov, _scale(defocus, 0, 0.0035, 0.007, 0.02) * side)
     gain, offset = _harmless_veil(colour, draws)
     for fault, strength in zip(_FAULTS, others, strict=True):
         fault_gain, fault_offset = fault(strength, colour, draws)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,7 +14,6 @@ from hpc_retina.errors import UserError
 from hpc_retina.nn.attention import ChannelAttention
 from hpc_retina.nn.dinov2 import Dinov2
 from hpc_retina.nn.filters import fine_detail
-from hpc_retina.store.pictures import resize
 from hpc_retina.store.resampling import resize_photograph
 from hpc_retina.store.tables import class_name
 from hpc_retina.tasks.source_photograph import Picture, SourcePhotograph, require_uint8_picture
@@ -61,12 +61,10 @@ class Grader(Model):
                     f"A set's image has the shape (S, S, 3), not {picture.shape}.\n"
                     "For a camera's photograph, call model.grade(picture)."
                 )
-        if fields is None:
-            images = [resize(picture, self.size) for picture in pictures]
-        else:
-            images = [
-                resize_photograph(*pair, self.size) for pair in zip(pictures, fields, strict=True)
-            ]
+        if fields is None:  # a set's images are black outside their fields
+            fields = [ndimage.binary_fill_holes(picture.any(axis=2)) for picture in pictures]
+        pairs = zip(pictures, fields, strict=True)
+        images = [resize_photograph(picture, fov, self.size) for picture, fov in pairs]
         with self.inference_precision().applied():
             logits = self(to_unit(np.stack(images), self.device).permute(0, 3, 1, 2))
         return np.asarray(logits.double().softmax(dim=1).cpu().numpy())

@@ -227,7 +227,7 @@ def test_the_built_in_grader_tells_a_real_photograph_from_its_dark_and_blurred_c
         sharp = photograph.resize((400, 400))
     dark, blurred = (
         sharp.point(lambda level: level // 8),
-        sharp.filter(ImageFilter.GaussianBlur(12)),
+        sharp.filter(ImageFilter.GaussianBlur(8)),
     )
     grades = [model.grade(picture) for picture in (sharp, dark, blurred)]
     assert [max(odds, key=odds.get) for odds in grades] == ["good", "reject", "reject"]
