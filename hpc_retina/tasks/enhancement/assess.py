@@ -210,8 +210,8 @@ class EnhancementAssessment(TableJob):
     def _measure_one(self, image_id: str) -> dict[Any, Any]:
         labels = self.partners["input"].table.loc[self._positions["input"][image_id]]
         photograph = self._photograph(image_id)
-        row = {
-            **labels[["id", "patient", "split", "quality", "dr_grade"]].to_dict(),
+        row: dict[Any, Any] = {
+            **{name: labels[name] for name in ("id", "patient", "split", "quality", "dr_grade")},
             "patient_known": labels.get("patient_known", True),
             "degraded": "degradation" in labels or "reference" in self.partners,
             **self._grades(photograph),

@@ -143,7 +143,7 @@ def _apply_in_strips(
         squared_change += change.flatten().dot(change.flatten()).item()
         after = before.add_(change).short().byte().cpu().numpy()  # quicker by way of int16
         frame.paste(Image.frombytes("RGB", strip.size, after), area)
-    return math.sqrt(squared_change / max(1, 3 * np.count_nonzero(fov)))
+    return math.sqrt(squared_change / max(1, 3 * int(np.count_nonzero(fov))))
 
 
 def _spans(weights: Tensor, count: int) -> Iterator[tuple[slice, slice]]:
