@@ -130,6 +130,13 @@ class SegmentationAssessment(TableJob):
             if self.images.manifest["recipe"]["settings"].get("other_cohort"):
                 notes.append("The user stated that none of these patients is one of the model's.")
             notes += unknown_patients_notes([table[~table[SEEN_BY_SEGMENTER]]])
+        if any(
+            kind == "lesion" and name not in self._scored_masks for name, kind in self.kinds.items()
+        ):
+            notes.append(
+                "Lesion counts include the model's false marks, which can be dozens in a poor or "
+                "small photograph. Check the overlays before you use them."
+            )
         if self.images.size < _MIN_SIZE:
             notes.append(
                 f"At {self.images.size} px, thin vessels and small lesions are lost, and calibres "
