@@ -126,7 +126,8 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_a_good_checkpoint(data, tmp_
 
 
 @pytest.mark.parametrize("method", [name for name in BUILT_IN_METHODS if name != "layers"])
-def test_no_test_image_is_read(method, data, tmp_path, monkeypatch):
+def test_no_test_image_is_read(method, data_for, tmp_path, monkeypatch):
+    data = data_for(method)
     read, real_image = set(), ImageSet.image
     monkeypatch.setattr(ImageSet, "image", lambda s, at: read.add(at) or real_image(s, at))
     train(method, data=data, preset="smoke", out=tmp_path)
