@@ -91,7 +91,7 @@ def centre_faults(
     centre = (distance_um <= max(_CENTRE_UM, pitch_um) / 2) & labelled.all(axis=0)
     if not centre.any():
         return []
-    if (~seen.all(axis=0))[centre].mean() > _MAX_UNSEEN_CENTRE_SHARE:
+    if 1 - seen[:, centre].all(axis=0).mean() > _MAX_UNSEEN_CENTRE_SHARE:
         return ["the retina is not seen in part of the central millimetre"]
     thickness_spread_um = np.hypot(*spread_um)
     # A model that learnt from rough labels is less sure everywhere, which is no fault of this scan.
