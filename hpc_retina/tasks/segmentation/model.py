@@ -23,6 +23,8 @@ _MIN_CONTRAST = 0.005
 _INITIAL_LOGIT = -3.0
 _CPU_BATCH_PIXELS = 2**18
 _GPU_BATCH_PIXELS = 2**22
+_RIM = 0.015
+"""In widths of the image. A camera's rim has fringes that look like lesions."""
 _CONVEX_MASKS = ("optic_disc", "optic_cup")
 _FLIPS = ((), (2,), (3,), (2, 3))
 
@@ -113,11 +115,14 @@ class Segmenter(Model):
         pixels = _GPU_BATCH_PIXELS if self.device.type == "cuda" else _CPU_BATCH_PIXELS
         count = max(1, pixels // max(self.size, images.shape[1]) ** 2)
         predictions = {name: np.empty(fields.shape, np.uint8) for name in self.masks}
+        interior = _without_rim(fields) if "lesion" in self.kinds.values() else fields
         for start in range(0, len(images), count):
             rows = slice(start, start + count)
             probabilities = self.probabilities(images[rows], fields[rows])
             for index, name in enumerate(self.masks):
                 levels = to_levels(probabilities[:, index], self.thresholds[index], fields[rows])
+                if self.kinds[name] == "lesion":
+                    levels *= interior[rows]
                 if name in _CONVEX_MASKS:
                     levels = np.stack(list(map(one_convex_region, levels))) * fields[rows]
                 predictions[name][rows] = levels
@@ -151,6 +156,11 @@ def to_levels(probabilities: Tensor, threshold: Tensor | float, fields: np.ndarr
     rescaled = positive / (positive + (1 - inside) * threshold)
     levels: np.ndarray = (rescaled * LEVELS).clamp_(max=LEVELS - 1).byte().cpu().numpy()
     return levels * fields
+
+
+def _without_rim(fields: np.ndarray) -> np.ndarray:
+    side = 2 * int(_RIM * fields.shape[-1]) + 1
+    return np.asarray(ndimage.minimum_filter(fields, (1, side, side), mode="constant"))
 
 
 def one_convex_region(levels: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import ndimage
 from support import json_of, training_data
 
 import hpc_retina
@@ -82,6 +83,8 @@ def test_a_second_model_adds_its_masks_to_those_of_the_first(segmented, trained,
     first = segmented.table.index[segmented.table["split"] == "test"][0]
     assert np.array_equal(again.prediction("vessels", 0), segmented.prediction("vessels", first))
     assert as_mask(again.prediction("lesions", 0))[again.mask(0)].mean() > 0.9
+    rim = again.mask(0) & ~ndimage.binary_erosion(again.mask(0))
+    assert not again.prediction("lesions", 0)[rim].any()
 
 
 def test_files_give_the_masks_of_a_set_on_their_own_grid(segmented, trained, marked, tmp_path):
