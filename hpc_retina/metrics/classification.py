@@ -125,6 +125,6 @@ class Detection:
         return predicted / counts[kept], observed / counts[kept]
 
 
-def ratio(part: float, whole: float) -> float:
+def ratio(part: float | np.integer, whole: float | np.integer) -> float:
     """A share, or NaN of nothing."""
     return float(part / whole) if whole else math.nan

@@ -157,10 +157,10 @@ class SourceFile(SourcePhotograph):
             options["pnginfo"].add_text("Description", description)
         elif description:
             exif[ExifTags.Base.ImageDescription] = description
+        if exif:
+            options["exif"] = exif
         with atomic_write(self.out / f"{stem}.{suffix}") as scratch:
-            image.save(
-                scratch, **options, subsampling=subsampling, **({"exif": exif} if exif else {})
-            )
+            image.save(scratch, **options, subsampling=subsampling)
         self.written.append(f"{stem}.{suffix}")
 
     @cached_property

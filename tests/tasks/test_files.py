@@ -33,7 +33,7 @@ class EchoJob(FilesJob[Grader]):
     capability = Grader
 
     def process(self, photo):
-        square, _ = photo.crop(128)
+        square, _ = photo.crop(256)
         photo.write_mask("disc", square[..., 1].clip(27, None) - 27)
         photo.write_picture(photo.image, "an echo")
         return {}
@@ -66,7 +66,7 @@ def test_results_lie_on_the_stored_grid_whatever_the_orientation(echo, tmp_path)
         mask = Image.open(out / "disc" / f"{n}.png")
         assert np.abs(np.asarray(picture, int) - np.asarray(stored)).mean() < 1.5
         assert set(np.unique(mask)) == {0, 255}
-        assert dice(np.asarray(mask) > 0, np.asarray(stored)[..., 1] >= 155) > 0.9
+        assert dice(np.asarray(mask) > 0, np.asarray(stored)[..., 1] >= 155) > 0.93
         assert picture.getexif().get(ORIENTATION, 1) == mask.getexif().get(ORIENTATION, 1) == n
         assert b"A Name" not in (out / f"{n}.jpg").read_bytes()
         assert b"an echo" in (out / f"{n}.jpg").read_bytes()

@@ -107,7 +107,7 @@ def _measure_disc(measures: Measures, mask: np.ndarray, fov: np.ndarray) -> Disc
     if not _MIN_DISC <= disc.diameter / width <= _MAX_DISC:
         measures.leave_empty(_DISC_MEASURES, "what was found is not the size of an optic disc")
         return None
-    middle_column, middle_row = (fov.any(axis).nonzero()[0][[0, -1]].mean() for axis in (0, 1))
+    middle_column, middle_row = (np.flatnonzero(fov.any(axis))[[0, -1]].mean() for axis in (0, 1))
     x, y = (disc.column - middle_column) / width, (disc.row - middle_row) / width
     side = "right" if x > 0 else "left"
     measures.values |= dict(zip(_DISC_MEASURES, (x, y, disc.diameter / width, side), strict=True))

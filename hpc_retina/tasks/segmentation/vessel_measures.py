@@ -72,7 +72,7 @@ class Disc:
 
 def field_width(fov: np.ndarray) -> int:
     """The longer side, in pixels, of the box around a bool field of view."""
-    return max(len(np.trim_zeros(fov.any(axis))) for axis in (0, 1))
+    return max(len(np.trim_zeros(np.count_nonzero(fov, axis))) for axis in (0, 1))
 
 
 def measure_vessels(vessels: np.ndarray, fov: np.ndarray, disc: Disc | None = None) -> Measures:
