@@ -3,7 +3,7 @@
 import os
 from contextlib import closing
 from datetime import timedelta
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -178,11 +178,13 @@ def test_a_step_reads_no_value_and_leaves_no_tensor_on_the_host(name, flags, bui
     pixels = arrays.get("images", arrays.get("sources", arrays.get("masks")))
     assert pixels.dtype == ("f4" if name == "layers" else "u1")
     method.optimizers = {
-        key: SimpleNamespace(param_groups=one.param_groups, step=lambda: None)
+        key: Mock(torch.optim.Optimizer, param_groups=one.param_groups)
         for key, one in method.to(meta).make_optimizers().items()
     }
     monkeypatch.setattr(
-        Step, "_noise", lambda self, draw, shape: draw(5, *shape, device=meta)[self.share]
+        Step,
+        "_noise",
+        lambda self, draw, shape: draw(self.batch_size, *shape, device=meta)[self.share],
     )
     batch = {key: torch.from_numpy(array).to(meta) for key, array in arrays.items()}
     losses = method.step(batch, Step(0, 0, 5, slice(0, 5), None, None, lambda tensors: None))
