@@ -17,6 +17,7 @@ from hpc_retina.store.pictures import resize
 from hpc_retina.store.runs import SCREEN
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import shard_paths, write_shard
+from hpc_retina.store.tables import CODES
 from hpc_retina.tasks.synthesis.memorisation import Screen
 from hpc_retina.tasks.synthesis.vessels import GRID, segment_vessels, tree_measures
 
@@ -24,13 +25,22 @@ RNG = np.random.default_rng(0)
 
 
 def pictures(path: Path, split: str) -> list[np.ndarray]:
-    images = ImageSet(path, {"split": [split], "quality": ["good", "usable"]})
-    return [images.image(position) for position in images.table.index]
+    """All but the rejects."""
+    images = ImageSet(path, {"split": [split]})
+    kept = images.table["quality"] != CODES["quality"].index("reject")
+    return [images.image(position) for position in images.table.index[kept]]
 
 
 def plant(image: np.ndarray, jpeg_quality: int) -> np.ndarray:
-    flipped = np.flip(image, tuple(np.flatnonzero(RNG.random(2) < 0.5))) / 255
-    moved = ndimage.shift(flipped, (*RNG.uniform(-4, 4, 2), 0), order=1)
+    """A copy that is mirrored, turned, zoomed, shifted, recoloured and compressed."""
+    flipped = np.flip(image, tuple(np.flatnonzero(RNG.random(2) < 0.5)))
+    side, angle = len(image), np.radians(RNG.uniform(-20, 20))
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    matrix = turn / RNG.uniform(0.85, 1.15)
+    offset = side / 2 - matrix @ (side / 2 + RNG.uniform(-1, 1, 2) * side / 16)
+    affine = np.column_stack([matrix, offset]).ravel().tolist()
+    posed = Image.fromarray(flipped).transform((side, side), Image.AFFINE, affine, Image.BICUBIC)
+    moved = np.array(posed) / 255
     recoloured = (moved * RNG.uniform(0.8, 1.2, 3)).clip(0, 1) ** RNG.uniform(0.8, 1.25)
     file = io.BytesIO()
     Image.fromarray((255 * recoloured).astype(np.uint8)).save(file, "JPEG", quality=jpeg_quality)
@@ -38,8 +48,8 @@ def plant(image: np.ndarray, jpeg_quality: int) -> np.ndarray:
 
 
 def check_screen(real: Path, run: Path) -> None:
-    screen, train = Screen.load(run / SCREEN), pictures(real, "train")
-    groups = {f"copies at JPEG {q}": [plant(image, q) for image in train] for q in (90, 75, 50)}
+    screen, train = Screen.load(run / SCREEN), pictures(real, "train")[:200]
+    groups = {f"copies at JPEG {q}": [plant(image, q) for image in train] for q in (90, 50)}
     for name, group in {**groups, "test images": pictures(real, "test")}.items():
         flagged = np.mean(screen.closest(group)[0] > screen.threshold)
         print(f"Flagged {flagged:.1%} of {len(group)} {name}")

@@ -95,6 +95,8 @@ def small_and_local(words, backbone):
     words = [SMALLER.get(a, b) for a, b in pairs if not {a, b} & PLACEMENT]
     if words[0] in ("train", "tune") and not {"--preset", "--config", "--init"} & {*words}:
         words += ["--preset", "smoke"]
+    if "--files" in words and "photos" in words:  # the built-in models work at full size
+        words[words.index("photos")] = "photos/phantom000_left.jpg"
     if words[0] == "tune":
         words += ["--trials", "3"]
     if words[0] == "assess" and "--reference" in words and "--input" not in words:
