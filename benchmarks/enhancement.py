@@ -8,8 +8,10 @@ the baselines and the report, which takes a tenth of the time.
 import argparse
 import io
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,7 +34,7 @@ from hpc_retina.store.sets import ImageSet
 from hpc_retina.tasks.enhancement.baselines import clahe
 from hpc_retina.tasks.enhancement.degradation import KINDS, degrade_photograph
 from hpc_retina.tasks.enhancement.inference import as_batch, enhance_photograph
-from hpc_retina.tasks.enhancement.measures import GOOD, REJECT
+from hpc_retina.tasks.enhancement.measures import GOOD, REJECT, Photograph
 from hpc_retina.tasks.enhancement.preservation import Lesions
 from hpc_retina.tasks.enhancement.spots import (
     MIN_SPOT_AREA,
@@ -118,6 +120,29 @@ def spots(sets: Path, enhancers: Mapping[str, Change]) -> None:
         clean.show(f"{name}, gain in dB", enhanced.score(psnr, clean) - dim.score(psnr, clean))
         for label, area in areas.items():
             clean.show(f"{name}, {label}", enhanced.score(area, clean) >= MIN_SPOT_AREA)
+
+
+def new_lesions(sets: Path, enhancers: Mapping[str, Change], count: int = 16) -> None:
+    """What `builtin:lesions` finds in dimmed healthy eyes, and in neither clean nor dim version."""
+    clean, segmenter = (
+        Eyes.read(sets / "odir", split="test", dr_grade="0"),
+        load_model("builtin:lesions"),
+    )
+    counts = defaultdict(list)
+    for image, fov, image_id in islice(
+        zip(clean.images, clean.fields, clean.source.table["id"], strict=True), count
+    ):
+        dim = degrade_photograph(image, fov, "dim", image_id, 0)[0]
+        for name, change in enhancers.items():
+            versions = {"reference": image, "input": dim, "enhanced": change(dim, fov)}
+            row = Photograph(versions, fov, None, {}).measure_with(segmenter)
+            counts[name].append([row[f"new_{kind}_count_enhanced"] for kind in LESIONS])
+    for name, rows in counts.items():
+        print(
+            f"{name}, new {', '.join(LESIONS)} in each of {count}:",
+            np.mean(rows, axis=0),
+            flush=True,
+        )
 
 
 def lesions(sets: Path, enhancers: Mapping[str, Change]) -> None:
@@ -247,7 +272,10 @@ def enhancer_of(run: str) -> Change:
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (fidelity, spots, lesions, vessels, quality, dr)}
+    stages = {
+        stage.__name__: stage
+        for stage in (fidelity, spots, new_lesions, lesions, vessels, quality, dr)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", type=Path)
     parser.add_argument("stages", nargs="+", choices=[*stages, "speed"])
