@@ -26,6 +26,7 @@ from hpc_retina.metrics.classification import Ranking
 from hpc_retina.metrics.fidelity import psnr, ssim
 from hpc_retina.metrics.segmentation import as_mask, dice
 from hpc_retina.nn.dinov2 import PATCH, published_shape
+from hpc_retina.nn.filters import smooth
 from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.report.wording import interval
 from hpc_retina.store.pretrained import fetch
@@ -44,7 +45,7 @@ from hpc_retina.tasks.enhancement.spots import (
     spot_area,
 )
 from hpc_retina.tasks.grading.networks import Dinov2Grader
-from hpc_retina.training.devices import pick_device, to_unit
+from hpc_retina.training.devices import pick_device, to_pictures, to_unit
 
 Change = Callable[[np.ndarray, np.ndarray], np.ndarray]
 LESIONS = ("microaneurysms", "haemorrhages", "hard_exudates", "soft_exudates")
@@ -120,6 +121,35 @@ def spots(sets: Path, enhancers: Mapping[str, Change]) -> None:
         clean.show(f"{name}, gain in dB", enhanced.score(psnr, clean) - dim.score(psnr, clean))
         for label, area in areas.items():
             clean.show(f"{name}, {label}", enhanced.score(area, clean) >= MIN_SPOT_AREA)
+
+
+def redder_places(sets: Path, enhancers: Mapping[str, Change]) -> None:
+    """The plain difference in redness, in the eyes whose dim input it does not already flag."""
+    clean = Eyes.read(sets / "odir", split="test", dr_grade="0")
+    rows = list(zip(clean.images, clean.fields, clean.source.table["id"], strict=True))
+    for veil_scale in (1, 0.4):
+        flags = defaultdict(list)
+        for image, fov, image_id in rows:
+            original, mask = as_batch(image, fov)
+            parameters = KINDS["dim"].seeded([image_id], 0)
+            parameters["veil"] *= veil_scale
+            dim = to_pictures(KINDS["dim"](original, mask, parameters))[0]
+            before, interior = redness(original, mask), smooth(mask, 4) > 0.95
+
+            def areas(picture: np.ndarray, fov=fov, before=before, interior=interior) -> list[bool]:
+                images, mask = as_batch(picture, fov)
+                redder = (redness(images, mask) - before) * mask >= RED_SPOT
+                return [bool(spot_area(s) >= MIN_SPOT_AREA) for s in (redder, redder & interior)]
+
+            if not areas(dim)[0]:
+                for name, change in enhancers.items():
+                    flags[name].append(areas(change(dim, fov)))
+        for name, found in flags.items():
+            counts = np.sum(found, axis=0)
+            print(
+                f"{name}, veil x{veil_scale}: whole field, interior {counts} of {len(found)}",
+                flush=True,
+            )
 
 
 def new_lesions(sets: Path, enhancers: Mapping[str, Change], count: int = 16) -> None:
@@ -274,7 +304,7 @@ def enhancer_of(run: str) -> Change:
 if __name__ == "__main__":
     stages = {
         stage.__name__: stage
-        for stage in (fidelity, spots, new_lesions, lesions, vessels, quality, dr)
+        for stage in (fidelity, spots, redder_places, new_lesions, lesions, vessels, quality, dr)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", type=Path)

@@ -21,7 +21,7 @@ enhancement() {
   hpc-retina ingest "$data/eyepacs" "$data/eyepacs_200px" --dataset ./eyeq.toml --no-split-by-folder --size 256 --out eyeq
   hpc-retina ingest "$data/odir/images" --labels "$data/odir/labels.csv" --size 256 --out odir
   hpc-retina train enhancer --preset cpu --data eyeq --out enhancer
-  python "$here/enhancement.py" . fidelity spots new_lesions lesions vessels quality dr speed --runs enhancer builtin:enhancer
+  python "$here/enhancement.py" . fidelity spots redder_places new_lesions lesions vessels quality dr speed --runs enhancer builtin:enhancer
 }
 
 grading() {
