@@ -11,6 +11,7 @@ from scan_sets import small_scan, write_scans
 from support import encoded, write_files
 
 import hpc_retina
+from hpc_retina import registry
 from hpc_retina.cli.demo import write_phantoms
 from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.phantoms.oct import Eye
@@ -97,5 +98,6 @@ def backbone(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
+def own_cache_and_plugins(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(registry, "_plugin_methods", {})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))

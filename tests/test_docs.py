@@ -54,12 +54,13 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_documented_commands_parse_and_links_lead_somewhere(page):
+def test_documented_commands_parse_and_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.chdir(ROOT / "docs/examples")  # where the plug-in is
     for words in commands(page):
         assert parse(words)[0] == words[0]
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (file := page.parent / target).is_file()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower()
+        assert not anchor or f"#-{anchor}\n" in file.read_text().lower().replace(" ", "-")
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,6 @@ from hpc_retina.cli.main import main
 EXAMPLE = ROOT / "docs/examples/flow_matching.py"
 
 
-@pytest.fixture(autouse=True)
-def no_plugins(monkeypatch):
-    monkeypatch.setattr(registry, "_plugin_methods", {})
-
-
 def test_the_example_is_short():
     assert len(EXAMPLE.read_text().splitlines()) <= 150
 
