@@ -35,7 +35,9 @@ def random_degradation(images: Tensor, mask: Tensor, config: EnhancerConfig, ste
     parameters = standard.parameters(step.uniform(len(standard.ranges))[:count])
     parts = [standard(images[:count], mask[:count], parameters)] if count else []
     if count < len(images):
-        rest = replace(step, share=slice(step.share.start + count, step.share.stop))
+        # Some workers skip this branch, so it must not advance the step's own generator.
+        share = slice(step.share.start + count, step.share.stop)
+        rest = replace(step, share=share, generator=step.generator.clone_state())
         faults = _faults_by_cause if config.random_faults == "by-cause" else _mixed_faults
         parts.append(faults(images[count:], mask[count:], _Draws(rest)))
     return (torch.cat(parts) * 255).round() / 255
