@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hpc_retina.store import runs, sets
-from hpc_retina.store.runs import Run
+from hpc_retina.store.formats import read_versioned
+from hpc_retina.store.runs import Run, Seen
 
 
 def run_behind(path: Path, offered: Sequence[Run] = ()) -> Run | None:
@@ -31,3 +32,9 @@ def inherited_facts(source: sets.ImageSet, derived: Path) -> dict[str, Any]:
         origin["run"] = os.path.relpath(source.path.resolve() / origin["run"], derived.resolve())
     mask_kinds = source.manifest.get("mask_kinds")
     return {"cohort": source.cohort, "synthetic": origin, "mask_kinds": mask_kinds}
+
+
+def teachers_seen(path: Path) -> list[Seen]:
+    """The patients of the models whose predictions the set at `path` holds, if it holds any."""
+    file = path / runs.SEEN
+    return [Seen(**read_versioned(file, "seen"))] if file.exists() else []

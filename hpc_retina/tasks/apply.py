@@ -14,8 +14,8 @@ import pandas as pd
 from hpc_retina.cluster.jobs import Job, Recipe
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.metrics.leakage import SeenPatients
-from hpc_retina.store.lineage import inherited_facts
-from hpc_retina.store.runs import Run
+from hpc_retina.store.lineage import inherited_facts, teachers_seen
+from hpc_retina.store.runs import Run, Seen, write_seen
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import ShardWriter, write_shard
 from hpc_retina.training.devices import pick_device, thread_map
@@ -159,6 +159,14 @@ class DerivedSetJob(SetJob):
             predictions |= {name: masks[number] for name, masks in outputs.predictions.items()}
             shard.add(images[number], batch.masks[number], row, annotations, predictions)
 
+    def _own_teacher(self) -> list[Seen]:
+        """Whom the model has seen whose predictions this job adds, since they can become labels."""
+        if self.changes_images or not isinstance(self, AppliesRun):
+            return []
+        return [self.run.seen or Seen(others=True)]
+
     def finish(self, recipe: Recipe) -> None:
+        if teachers := [*teachers_seen(self.source.path), *self._own_teacher()]:
+            write_seen(self.out, teachers)
         facts = inherited_facts(self.source, self.out)
         finish_set(self.out, self.parts(), recipe, notes=self.conclude(), **facts)

@@ -12,7 +12,7 @@ from hpc_retina.config.method import FundusConfig, MethodConfig
 from hpc_retina.errors import UserError
 from hpc_retina.metrics.leakage import Overlap, OverlapFinder, record_seen
 from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.store.lineage import run_behind
+from hpc_retina.store.lineage import run_behind, teachers_seen
 from hpc_retina.store.runs import Run, Seen
 from hpc_retina.store.sets import ImageSet, ShardedSet
 
@@ -87,9 +87,13 @@ def shared_with_train(
 
 
 def seen_in(sets: Sequence[ShardedSet], data: TrainingData) -> list[Seen]:
-    """The patients that a model has seen, directly or through the generators of its images."""
+    """The patients that a model has seen, directly or through other models.
+
+    Those are the generators of its images, and the teachers whose predictions its sets hold.
+    """
     used = pd.concat([data.train.table, data.val.table])
     direct = [record_seen(_rows_used(source, used), source.cohort) for source in sets]
+    direct += [seen for source in sets for seen in teachers_seen(source.path)]
     generators = [run_behind(source.path) for source in sets if source.manifest.get("synthetic")]
     return [*direct, *(run.seen if run and run.seen else Seen(others=True) for run in generators)]
 

@@ -13,6 +13,7 @@ from support import json_of, table_of, write_files
 from hpc_retina import UserError, generate, grade, ingest, load_model, open_set, train
 from hpc_retina.nn.dinov2 import Dinov2, published_shape
 from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.store.runs import Run
 from hpc_retina.tasks.grading.faults import class_probabilities, sharpness, simulate_faults
 from hpc_retina.tasks.grading.networks import ResNetGrader
 from hpc_retina.tasks.grading.scores import Scores
@@ -231,3 +232,10 @@ def test_the_built_in_grader_tells_a_real_photograph_from_its_dark_and_blurred_c
     )
     grades = [model.grade(picture) for picture in (sharp, dark, blurred)]
     assert [max(odds, key=odds.get) for odds in grades] == ["good", "reject", "reject"]
+
+
+def test_a_student_inherits_its_teachers_patients(data, trained, tmp_path):
+    teacher, few = trained("grader"), {"patient": [f"phantom{n:03}" for n in range(6)]}
+    graded = grade(teacher, data=data, where=few, save_set=True, out=tmp_path / "graded")
+    student = train("vae", data=graded, preset="smoke", images=16, out=tmp_path / "student")
+    assert set(Run(student).seen.patients) >= set(Run(teacher).seen.patients) > {"phantom000"}
