@@ -187,7 +187,8 @@ def test_a_step_reads_no_value_and_leaves_no_tensor_on_the_host(name, flags, bui
         lambda self, draw, shape: draw(self.batch_size, *shape, device=meta)[self.share],
     )
     batch = {key: torch.from_numpy(array).to(meta) for key, array in arrays.items()}
-    losses = method.step(batch, Step(0, 0, 5, slice(0, 5), None, None, lambda tensors: None))
+    step = Step(0, 0, 5, slice(0, 5), None, torch.Generator(), lambda tensors: None)
+    losses = method.step(batch, step)
     assert {loss.device for loss in losses.values()} == {meta}
 
 

@@ -89,7 +89,7 @@ def test_a_small_space_is_exhausted_without_a_repeat(search, tmp_path):
     text = (
         f'search = "{search}"\n[space]\ndepth = {{ low = 1, high = 4 }}\nattention = [true, false]'
     )
-    space = space_of(text, tmp_path)
+    space = space_of(text + '\n[settings]\ngenerator = "relighting"', tmp_path)
     configs = [space.config(t.values) for t in play(space, lambda config: config.depth, tmp_path)]
     assert len(configs) == len({(config.depth, config.attention) for config in configs}) == 8
 

@@ -42,7 +42,7 @@ class EnhanceJob(AppliesRun[Enhancer], DerivedSetJob):
         super().prepare()
         if self.read_manifest():
             return
-        for path in filter(Path.exists, self.parts()):
+        for path in self.out.glob("shards/*.h5"):  # not `parts`: the input may still be queued
             with open_shard(path) as shard:
                 is_current = CHANGE_COLUMN in read_columns(shard)
             if not is_current:
