@@ -1,8 +1,11 @@
 """Enhancing a photograph of any size: the correction is enlarged, and the photograph is not."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,11 +13,13 @@ from PIL import Image
 from torch import Tensor
 
 from hpc_retina.nn.filters import resample, sampling_weights, shrink_field
-from hpc_retina.tasks.enhancement.networks import Enhancer, apply_correction
 from hpc_retina.tasks.enhancement.safeguards import Correction, has_usable_retina, safeguarded
 from hpc_retina.tasks.enhancement.spots import SPOT_SIDE
 from hpc_retina.tasks.source_photograph import SourcePhotograph
 from hpc_retina.training.devices import to_unit
+
+if TYPE_CHECKING:
+    from hpc_retina.tasks.enhancement.networks import Enhancer
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
@@ -37,6 +42,11 @@ class Change:
     @property
     def columns(self) -> dict[str, float | str]:
         return {CHANGE_COLUMN: round(self.grey_levels, 2), "enhancement_note": self.note}
+
+
+def apply_correction(images: Tensor, mask: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
+    """`gain * images + offset`, clipped to [0, 1], inside the field of view only."""
+    return torch.lerp(images, torch.addcmul(offset, gain, images).clamp(0, 1), mask)
 
 
 def correction_size(model: Enhancer, side: int) -> int:

@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hpc_retina.errors import UserError
 from hpc_retina.nn.attention import ChannelAttention
+from hpc_retina.tasks.enhancement.inference import apply_correction, enhance_in_place
+from hpc_retina.tasks.source_photograph import Picture, SourcePhotograph
 from hpc_retina.training.devices import channels_last
 from hpc_retina.training.method import Model
 from hpc_retina.training.precision import mixed_precision
@@ -92,6 +96,18 @@ class Enhancer(Model):
         super().__init__(size=size, **spec)
         self.size = size
 
+    def enhance(self, picture: Picture, strength: float = 1) -> np.ndarray:
+        """Enhance a path, a PIL image or a uint8 array of any size, as `enhance --files` does.
+
+        Returns uint8 (H, W, 3), upright. `strength` blends from the input (0) to all of the
+        enhancement (1).
+        """
+        if not 0 <= strength <= 1:
+            raise UserError(f"The strength must be from 0 to 1, and this one is {strength}.")
+        photo = SourcePhotograph.of(picture)
+        enhance_in_place(self, photo, strength)
+        return np.array(photo.image)
+
     def working_size(self, side: int) -> int:
         """The size at which `correction` takes a photograph of `side` px."""
         return self.size
@@ -103,11 +119,6 @@ class Enhancer(Model):
     def forward(self, images: Tensor, mask: Tensor) -> Tensor:
         """The enhanced images without safeguards, for training."""
         return apply_correction(images, mask, *self.correction(images, mask))
-
-
-def apply_correction(images: Tensor, mask: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
-    """`gain * images + offset`, clipped to [0, 1], inside the field of view only."""
-    return torch.lerp(images, torch.addcmul(offset, gain, images).clamp(0, 1), mask)
 
 
 class ResidualEnhancer(Enhancer):

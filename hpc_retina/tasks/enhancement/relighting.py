@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from hpc_retina.nn.filters import field_smooth, shrink, shrink_field, smooth, spline, stretch
 from hpc_retina.tasks.enhancement.degradation import field_mean
+from hpc_retina.tasks.enhancement.inference import apply_correction
 from hpc_retina.tasks.enhancement.light_network import LightNetwork
-from hpc_retina.tasks.enhancement.networks import Enhancer, UNet, apply_correction, soft_clamp
+from hpc_retina.tasks.enhancement.networks import Enhancer, UNet, soft_clamp
 from hpc_retina.tasks.enhancement.sharpening import Sharpener
 
 MAX_NOISE_GAIN = 3.0

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from hpc_retina import enhance
+from hpc_retina import UserError, enhance, load_model
 from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.tasks.enhancement import inference
 from hpc_retina.tasks.enhancement.degradation import degrade_photograph
@@ -160,3 +160,20 @@ def test_files_keep_their_size_and_say_that_they_are_enhanced(trained, tmp_path)
         assert "Enhanced" in grey.info["Description"]
         assert not np.ptp(np.asarray(grey.convert("RGB")), axis=2).any()
     assert (pd.read_csv(out / "images.csv")["enhancement_change"] > 0).all()
+
+
+def test_the_python_call_gives_what_files_does_and_leaves_its_input_alone(tmp_path):
+    eye = phantom(0, 120, "left")
+    frame = np.pad(eye.image // 2, ((4, 4), (30, 20), (0, 0)))
+    picture, model = Image.fromarray(frame), load_model("builtin:enhancer")
+    picture.save(tmp_path / "eye.png")
+    out = enhance("builtin:enhancer", files=tmp_path / "eye.png", out=tmp_path / "out")
+    with Image.open(out / "eye.png") as file:
+        written = np.array(file)
+    assert (written != frame).any()
+    for given in (tmp_path / "eye.png", picture, frame):
+        assert (model.enhance(given) == written).all()
+    assert (np.array(picture) == frame).all()
+    assert (model.enhance(frame, strength=0) == frame).all()
+    with pytest.raises(UserError, match="from 0 to 1"):
+        model.enhance(frame, strength=50)
