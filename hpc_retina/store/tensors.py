@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from hpc_retina.store.atomic import atomic_write, digest
 from hpc_retina.store.formats import check_format, current_format, migrate
 
 # One key only: safetensors writes several in random order, which would change the file's checksum.
-_KEY = "hpc_retina"
+METADATA_KEY = "hpc_retina"
 
 
 def write_tensors(
@@ -36,7 +37,7 @@ def write_tensors(
         scratch.touch()
         mode = scratch.stat().st_mode  # as the umask has it: `save_file` would make it private
         try:
-            safetensors.torch.save_file(on_cpu, scratch, {_KEY: json.dumps(stamped)})
+            safetensors.torch.save_file(on_cpu, scratch, {METADATA_KEY: json.dumps(stamped)})
         except safetensors.SafetensorError as error:
             if not (number := re.search(r"os error (\d+)", str(error))):
                 raise
@@ -45,18 +46,29 @@ def write_tensors(
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
-            # Copied, since a tensor that maps the file would fail once NFS has replaced it.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, ValueError) as error:
-        raise DamagedFile(f"{path} is damaged ({error}).") from None
-    check_format(path, kind, header.get("format"))
-    if header["sha256"] != _checksum(tensors):
-        raise DamagedFile(f"{path} is damaged: its weights do not match their checksum.")
+    with open_tensors(path, kind) as (file, header):
+        # Copied, since a tensor that maps the file would fail once NFS has replaced it.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    require_checksum(path, header, _checksum(tensors))
     content = migrate(path, kind, {**header, "tensors": tensors})
     return content.pop("tensors"), content
+
+
+@contextmanager
+def open_tensors(path: Path, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The open safetensors file and our header. A damaged file or a newer format is refused."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+            check_format(path, kind, header.get("format"))
+            yield file, header
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}).") from None
+
+
+def require_checksum(path: Path, header: Mapping[str, Any], sha256: str) -> None:
+    if header["sha256"] != sha256:
+        raise DamagedFile(f"{path} is damaged: its weights do not match their checksum.")
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

@@ -2,10 +2,10 @@
 
 A vessel pattern identifies a person. Each image is tried in many poses. The speckle of its spectrum
 shortlists a few training images, which are then correlated with it at every small shift. The best
-correlation is its score.
+correlation is its score. Only the training images' speckles are in memory, at 1.2 kB each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,22 +15,29 @@ import torch
 from torch import Tensor
 
 from hpc_retina.store.image_dataset import ImageDataset
-from hpc_retina.store.tensors import read_tensors, write_tensors
+from hpc_retina.store.row_files import RowFile
 from hpc_retina.tasks.synthesis.patterns import (
-    PosedPatterns,
+    PATTERN_SHAPE,
     best_correlation,
     emphasise_low_frequencies,
+    fine_spectra,
     patterns,
+    pose_grid,
+    posed,
     speckle,
 )
+from hpc_retina.training.precision import has_fast_bfloat16
 
 _DEGREES, _LOG_ZOOMS = torch.linspace(-20, 20, 13), torch.linspace(-0.15, 0.15, 7)
 _POSES = torch.cartesian_prod(_DEGREES, _LOG_ZOOMS)
+_POSE_GRID = pose_grid(_POSES)
 _THIRDS = torch.tensor([-1 / 3, 0, 1 / 3])
 _FINER_POSES = torch.cartesian_prod(_THIRDS * _DEGREES.diff()[0], _THIRDS * _LOG_ZOOMS.diff()[0])
 """Offsets that are tried around the best pose."""
 _SHORTLIST, _UPRIGHT_SHORTLIST = 48, 4
-_PICTURES_AT_ONCE, _KNOWN_AT_ONCE = 8, 1024
+_CANDIDATES, _UPRIGHT_CANDIDATES = 64, 8
+"""These are compared again in float32, so that bfloat16's rounding does not decide a shortlist."""
+_PICTURES_AT_ONCE, _KNOWN_AT_ONCE = 8, 512
 
 _QUANTILE, _FENCE = 0.995, 2.5
 _MIN_CALIBRATION, _MAX_CALIBRATION = 30, 1000
@@ -44,8 +51,8 @@ _BATCH = 64
 class Screen:
     """The vessel patterns of a model's training images. They are patient data."""
 
-    spectra: Tensor
-    """float16 (M, down, across, 2)."""
+    spectra: RowFile
+    """Each image's pattern, as (down, across, 2)."""
     ids: list[str]
     threshold: float = _UNCALIBRATED
     calibration: str = ""
@@ -54,30 +61,27 @@ class Screen:
 
     @classmethod
     def of(
-        cls, train: ImageDataset, val: ImageDataset, inherited: "Screen | None" = None
+        cls,
+        train: ImageDataset,
+        val: ImageDataset,
+        inherited: "Screen | None" = None,
+        scratch: Path | None = None,
     ) -> "Screen":
         """A screen for `train`, and for the images of an `inherited` screen.
 
-        Its threshold is a score that nearly all of the `val` images stay below.
+        Its threshold is a score that nearly all of the `val` images stay below. The patterns wait
+        in a temporary file in the folder `scratch`.
         """
-        spectra = None
-        for rows in train.spread(len(train), _BATCH):
-            batch = torch.view_as_real(patterns(train.pictures(rows))).half()
-            if spectra is None:
-                spectra = batch.new_empty(len(train), *batch.shape[1:])
-            spectra[rows] = batch
-        assert spectra is not None
-        screen = cls(spectra, list(train.table["id"]))
+        batches = map(train.pictures, train.spread(len(train), _BATCH))
+        screen = cls(stored_patterns(batches, scratch), list(train.table["id"]))
         screen._calibrate(val)
         if not inherited:
             return screen
         # Joined after calibrating, since the parent may have trained on these val images.
-        return cls(
-            torch.cat([spectra, inherited.spectra]),
-            [*screen.ids, *inherited.ids],
-            min(screen.threshold, inherited.threshold),
-            screen.calibration,
-        )
+        for spectra in inherited.spectra.pieces():
+            screen.spectra.append(spectra)
+        threshold = min(screen.threshold, inherited.threshold)
+        return cls(screen.spectra, [*screen.ids, *inherited.ids], threshold, screen.calibration)
 
     def _calibrate(self, val: ImageDataset) -> None:
         if len(val) < _MIN_CALIBRATION:
@@ -112,52 +116,88 @@ class Screen:
         return torch.cat(scores).numpy(), torch.cat(rows).numpy()
 
     def _closest_upright(self, pictures: np.ndarray) -> tuple[Tensor, Tensor]:
-        queries = _with_mirror_images(patterns(pictures)[:, None])
-        likeness = self._likeness(speckle(queries.flatten(0, 1))[:, None])
-        rows = likeness.topk(min(_UPRIGHT_SHORTLIST, len(self.ids))).indices.unflatten(0, (-1, 2))
-        scores, best = best_correlation(queries[:, :, None], self._known(rows)).flatten(1).max(1)
-        return scores, rows.flatten(1).gather(1, best[:, None])[:, 0]
+        upright = patterns(pictures)
+        queries = torch.stack([upright, upright.flip(-2)], dim=1).flatten(0, 1)
+        speckles = speckle(queries)[:, :, None]
+        rows = self._candidates(speckles, _UPRIGHT_CANDIDATES, either_way=False)
+        known = self._known(rows)
+        likeness = (speckles * speckle(known.flatten(0, 1)).unflatten(1, rows.shape)).sum((0, 3))
+        places = likeness.topk(min(_UPRIGHT_SHORTLIST, len(self.ids))).indices
+        shortlist = torch.arange(len(rows))[:, None], places
+        correlations = best_correlation(queries[:, None], known[shortlist])
+        scores, best = correlations.view(len(pictures), -1).max(1)
+        return scores, rows[shortlist].view(len(pictures), -1).gather(1, best[:, None])[:, 0]
 
     def _closest_in_any_pose(self, pictures: np.ndarray) -> tuple[Tensor, Tensor]:
-        posed = PosedPatterns(pictures)
-        queries = [_with_mirror_images(posed.at(n, _POSES)) for n in range(len(pictures))]
-        speckles = torch.stack([emphasise_low_frequencies(speckle(query)) for query in queries])
-        shortlists = self._likeness(speckles).topk(min(_SHORTLIST, len(self.ids))).indices
-        scores, rows = [], []
-        for number, shortlist in enumerate(shortlists):
-            known = self._known(shortlist)
-            poses = (speckles[number] @ speckle(known).T).argmax(0)
-            best = best_correlation(queries[number][poses], known).argmax()
-            mirrored, pose = divmod(int(poses[best]), len(_POSES))
-            finer = posed.at(number, _POSES[pose] + _FINER_POSES)
-            scores.append(best_correlation(finer.flip(1) if mirrored else finer, known[best]).max())
-            rows.append(shortlist[best])
+        spectra = fine_spectra(pictures)
+        queries = [posed(spectrum, _POSE_GRID) for spectrum in spectra]
+        speckles = [emphasise_low_frequencies(speckle(query)) for query in queries]
+        candidates = self._candidates(torch.stack(speckles, dim=1), _CANDIDATES, either_way=True)
+        scores, rows = zip(
+            *map(self._closest_of, candidates, spectra, queries, speckles), strict=True
+        )
         return torch.stack(scores), torch.stack(rows)
 
-    def _likeness(self, speckles: Tensor) -> Tensor:
-        """From (N, poses, F) speckles to their (N, M) likeness to each train image, at its best."""
-        speckles = speckles.to(self.device)
-        parts = [(speckles @ known.float().T).amax(1) for known in self._speckles]
-        return torch.cat(parts, dim=1).cpu()
+    def _closest_of(
+        self, rows: Tensor, fine_spectrum: Tensor, queries: Tensor, speckles: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One picture's score among `rows`, and its row, from its pattern in each of the poses."""
+        known = self._known(rows)
+        kept, negated = speckles @ speckle(known).mT
+        likeness, poses = (kept + negated.abs()).max(0)
+        shortlist = likeness.topk(min(_SHORTLIST, len(rows))).indices
+        known, poses = known[shortlist], poses[shortlist]
+        mirrored = negated[poses, shortlist] < 0
+        known[mirrored] = known[mirrored].flip(-2)
+        best = best_correlation(queries[poses], known).argmax()
+        finer = posed(fine_spectrum, pose_grid(_POSES[poses[best]] + _FINER_POSES))
+        return best_correlation(finer, known[best]).max(), rows[shortlist[best]]
+
+    def _candidates(self, speckles: Tensor, count: int, either_way: bool) -> Tensor:
+        """For (2, N, poses, F) speckles, the `count` rows that are most alike in their best pose.
+
+        `either_way` takes the better of each pose and its mirror image.
+        """
+        dtype = torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
+        queries = speckles.flatten(1, 2).to(self.device, dtype)
+        likeness = queries.new_empty(speckles.shape[1], len(self.ids))
+        for start in range(0, len(self.ids), _KNOWN_AT_ONCE):
+            rows = slice(start, start + _KNOWN_AT_ONCE)
+            kept, negated = (
+                part @ known[rows].to(dtype).T
+                for part, known in zip(queries, self._speckles, strict=True)
+            )
+            kept += negated.abs_() if either_way else negated
+            likeness[:, rows] = kept.unflatten(0, speckles.shape[1:3]).amax(1)
+        return likeness.topk(min(count, len(self.ids))).indices.cpu()
 
     def _known(self, rows: Tensor) -> Tensor:
         return torch.view_as_complex(self.spectra[rows].float())
 
     @cached_property
-    def _speckles(self) -> list[Tensor]:
-        chunks = torch.arange(len(self.ids)).split(_KNOWN_AT_ONCE)
-        return [speckle(self._known(rows)).to(self.device, torch.float16) for rows in chunks]
+    def _speckles(self) -> Tensor:
+        """bfloat16 (2, M, F), in one block: many small ones would fragment the heap."""
+        length = speckle(self._known(torch.tensor([0]))).shape[-1]
+        speckles = torch.empty(2, len(self.ids), length, dtype=torch.bfloat16, device=self.device)
+        start = 0
+        for spectra in self.spectra.pieces():
+            stop = start + len(spectra)
+            speckles[:, start:stop], start = speckle(torch.view_as_complex(spectra.float())), stop
+        return speckles
 
     def save(self, path: Path) -> None:
         facts = {"ids": self.ids, "threshold": self.threshold, "calibration": self.calibration}
-        write_tensors(path, "screen", {"spectra": self.spectra}, {"screen": facts})
+        self.spectra.save(path, "screen", "spectra", {"screen": facts})
 
     @classmethod
     def load(cls, path: Path, device: torch.device | None = None) -> "Screen":
-        tensors, header = read_tensors(path, "screen")
-        return cls(tensors["spectra"], **header["screen"], device=device or torch.device("cpu"))
+        spectra, header = RowFile.load(path, "screen", "spectra")
+        return cls(spectra, **header["screen"], device=device or torch.device("cpu"))
 
 
-def _with_mirror_images(spectra: Tensor) -> Tensor:
-    """(..., P, down, across) to (..., 2 P, down, across)."""
-    return torch.cat([spectra, spectra.flip(-2)], dim=-3)
+def stored_patterns(batches: Iterable[np.ndarray], scratch: Path | None = None) -> RowFile:
+    """The patterns of batches of pictures, in a temporary file in the folder `scratch`."""
+    spectra = RowFile.temporary((*PATTERN_SHAPE, 2), scratch)
+    for pictures in batches:
+        spectra.append(torch.view_as_real(patterns(pictures)))
+    return spectra

@@ -168,7 +168,7 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
     def conclude(cls, run: Path, data: TrainingData) -> list[str]:
         """Build the near-copy screen. A fine-tuned model can copy its parent's patients too."""
         inherited = _parents_screen(data)
-        screen = Screen.of(data.train, data.val, Screen.load(inherited) if inherited else None)
+        screen = Screen.of(data.train, data.val, Screen.load(inherited) if inherited else None, run)
         complete = bool(inherited or not data.parent)
         if complete:
             screen.save(run / SCREEN)

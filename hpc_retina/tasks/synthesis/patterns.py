@@ -1,8 +1,8 @@
 """Comparing photographs by their vessel pattern, however they are turned, zoomed or shifted.
 
 A pattern is the middle frequencies of an image's contrast-normalised detail, which colour and
-compression hardly touch. Turning or zooming an image does the same to its spectrum, so one FFT
-gives the pattern in every pose.
+compression hardly touch. Turning or zooming an image does the same to its spectrum, so one Fourier
+transform gives the pattern in every pose. A pattern is a complex tensor of `PATTERN_SHAPE`.
 """
 
 import math
@@ -17,94 +17,144 @@ from hpc_retina.nn.filters import GRID, field_smooth, fine_detail, on_grid, smoo
 
 _LOWEST, _HIGHEST = 5, 20
 """The band, in cycles across the image. Below it all retinas are alike."""
+_DOWN, _ACROSS = torch.arange(-_HIGHEST, _HIGHEST + 1), torch.arange(1, _HIGHEST + 1)
+_RADIUS = torch.hypot(_DOWN[:, None].float(), _ACROSS.float())
+_IN_BAND = (_RADIUS >= _LOWEST) & (_RADIUS <= _HIGHEST)
+_WEIGHT = _RADIUS * _IN_BAND
+PATTERN_SHAPE = tuple(_RADIUS.shape)
+
+_REACH, _SAMPLES_PER_CYCLE = 24, 4
+"""Poses are interpolated in a spectrum with this many samples, up to this many cycles."""
 _MAX_SHIFT, _SHIFT_STEP = 6, 0.5
 """The shifts that are tried, in pixels of the grid."""
 _FAINT = 0.004
-_PADDED = 4 * GRID
-"""Zero padding makes the spectrum smooth enough to interpolate."""
-
-
-@cache
-def _band() -> tuple[Tensor, Tensor, Tensor]:
-    """The vertical and horizontal frequencies kept, and the weight of each pair of them."""
-    down, across = torch.arange(-_HIGHEST, _HIGHEST + 1), torch.arange(1, _HIGHEST + 1)
-    radius = torch.hypot(down[:, None].float(), across.float())
-    return down, across, radius * ((radius >= _LOWEST) & (radius <= _HIGHEST))
 
 
 def _normalised_detail(pictures: np.ndarray) -> Tensor:
-    """uint8 (N, S, S, 3) to (N, 1, GRID, GRID), fading out towards the rim."""
+    """uint8 (N, S, S, 3) to (N, GRID, GRID), fading out towards the rim."""
     images, field = on_grid(pictures)
     detail = fine_detail(images, field)
     normalised = detail / (field_smooth(detail**2, field, 2.5).sqrt() + _FAINT)
-    return normalised * (2 * smooth(field, 2.5) - 1).relu() ** 2
+    return (normalised * (2 * smooth(field, 2.5) - 1).relu() ** 2)[:, 0]
 
 
-def _centring(down: Tensor, across: Tensor) -> Tensor:
-    """Moves the origin to the centre, so that mirroring only reorders a spectrum."""
-    return torch.exp(1j * math.pi * (down[:, None] + across) * (GRID - 1) / GRID)
+def _waves(cycles: Tensor, pixels: Tensor) -> Tensor:
+    """exp(2 pi i cycles pixels / GRID), as a complex (cycles, pixels) matrix."""
+    return torch.exp(2j * math.pi * cycles[:, None].double() * pixels / GRID).cfloat()
 
 
-def _unit(spectra: Tensor) -> Tensor:
-    norms = torch.view_as_real(spectra).square().sum((-3, -2, -1)).sqrt()
-    return spectra / norms.clamp_min(1.0)[..., None, None]
+def _fourier_matrix(cycles: Tensor) -> Tensor:
+    """Its origin is the image's centre, so that mirroring only reorders a spectrum."""
+    return _waves(-cycles, torch.arange(GRID) - (GRID - 1) / 2)
+
+
+def _squared_magnitude(spectra: Tensor) -> Tensor:
+    return torch.addcmul(spectra.real.square(), spectra.imag, spectra.imag)
+
+
+def _unit(parts: Tensor) -> Tensor:
+    """From (2, N, down, across) real and imaginary parts to weighted patterns of unit length."""
+    parts = parts * _WEIGHT
+    norms = parts.square().sum((2, 3), keepdim=True).sum(0).sqrt()
+    return torch.complex(*parts.div_(norms.clamp_min(1.0)))
 
 
 def patterns(pictures: np.ndarray) -> Tensor:
-    """uint8 (N, S, S, 3) to complex (N, down, across) spectra of unit length, or zero if blank."""
-    down, across, weight = _band()
-    spectra = torch.fft.rfft2(_normalised_detail(pictures))[:, 0, down][..., across]
-    return _unit(spectra * weight * _centring(down, across))
+    """uint8 (N, S, S, 3) to N patterns of unit length, or zero if blank."""
+    detail = _normalised_detail(pictures).cfloat()
+    spectra = _fourier_matrix(_DOWN) @ (detail @ _fourier_matrix(_ACROSS).T)
+    return _unit(torch.view_as_real(spectra).movedim(-1, 0))
 
 
-class PosedPatterns:
-    """The patterns of some pictures, in any pose. A pose is (degrees, log of the zoom)."""
+def pose_grid(poses: Tensor) -> Tensor:
+    """Where `posed` samples a spectrum for (P, 2) poses: degrees, and the log of the zoom."""
+    degrees, log_zoom = poses.T[..., None, None]
+    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    y, x = _DOWN[:, None], _ACROSS
+    cycles = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
+    return cycles * (log_zoom.exp()[..., None] / _REACH)
 
-    def __init__(self, pictures: np.ndarray) -> None:
-        spectra = torch.fft.fft2(_normalised_detail(pictures)[:, 0], (_PADDED, _PADDED))
-        cycles = torch.fft.fftshift(torch.fft.fftfreq(_PADDED)) * GRID
-        centred = torch.fft.fftshift(spectra, (1, 2)) * _centring(cycles, cycles)
-        self._spectra = torch.view_as_real(centred).permute(0, 3, 1, 2)
 
-    def at(self, picture: int, poses: Tensor) -> Tensor:
-        """One picture's complex (P, down, across) patterns in the (P, 2) `poses`."""
-        down, across, weight = _band()
-        degrees, log_zoom = poses.T[..., None, None]
-        cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
-        y, x = down[:, None], across
-        cycles = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
-        grid = (cycles * log_zoom.exp()[..., None] + GRID / 2) * _PADDED / GRID
-        grid = (2 * grid / (_PADDED - 1) - 1).flatten(0, 1)[None]
-        parts = F.grid_sample(self._spectra[picture][None], grid, align_corners=True)[0]
-        return _unit(torch.complex(*parts).view(-1, *weight.shape) * weight)
+def fine_spectra(pictures: np.ndarray) -> Tensor:
+    """uint8 (N, S, S, 3) to (N, 2, down, across) real and imaginary parts, for `posed`."""
+    down, across = _fine_fourier_matrices()
+    halfway = (_normalised_detail(pictures)[:, None] @ across).flatten(1, 2)
+    return (down @ halfway).unflatten(1, (2, -1))
+
+
+@cache
+def _fine_fourier_matrices() -> tuple[Tensor, Tensor]:
+    """The transform as real matrices, which is far less work than a zero-padded FFT."""
+    matrix = _fourier_matrix(torch.linspace(-_REACH, _REACH, 2 * _REACH * _SAMPLES_PER_CYCLE + 1))
+    return _as_real_matrix(matrix), torch.stack([matrix.real.T, matrix.imag.T])
+
+
+def _as_real_matrix(matrix: Tensor) -> Tensor:
+    """The same product, for vectors that hold all real parts and then all imaginary ones."""
+    real, imaginary = matrix.real, matrix.imag
+    return torch.cat([torch.cat([real, -imaginary], dim=1), torch.cat([imaginary, real], dim=1)])
+
+
+def posed(fine_spectrum: Tensor, grid: Tensor) -> Tensor:
+    """One picture's pattern in each pose of a `pose_grid`."""
+    parts = F.grid_sample(fine_spectrum[None], grid.flatten(0, 1)[None], align_corners=True)
+    return _unit(parts.view(2, -1, *PATTERN_SHAPE))
 
 
 def speckle(spectra: Tensor) -> Tensor:
-    """Shift-invariant descriptors of unit length: locally normalised spectral magnitudes."""
-    inside = _band()[2] > 0
-    magnitude = torch.view_as_real(spectra).square().sum(-1).sqrt()
-    rows, columns = (_box(length) for length in inside.shape)
-    local = rows @ magnitude @ columns / (rows @ inside.float() @ columns).clamp_min(0.025)
-    return F.normalize(((magnitude - local) / (local + 1e-4))[:, inside], dim=1)
+    """Shift-invariant descriptors of N patterns: their locally normalised magnitudes.
+
+    The result is (2, N, F): the part that mirroring keeps, and the part that it negates. Together
+    they have unit length. So one product of each part compares a pattern and its mirror image.
+    """
+    magnitude = _squared_magnitude(spectra).sqrt_()
+    rows, columns, neighbours = _local_mean_matrices()
+    local = (rows @ (magnitude @ columns)).div_(neighbours)
+    contrast = ((magnitude - local) / (local + 1e-4)).flatten(1)
+    lower, upper, scale = _mirror_pairs()
+    first, second = (contrast.index_select(1, places) for places in (lower, upper))
+    parts = torch.stack([first + second, first - second]).mul_(scale)
+    return parts.div_(parts.square().sum(2, keepdim=True).sum(0).sqrt().clamp_min(1e-12))
 
 
 def emphasise_low_frequencies(speckles: Tensor) -> Tensor:
     """Low frequencies survive compression, and a pose that is slightly wrong, better."""
-    radius = _band()[2]
-    return speckles / radius[radius > 0] ** 2
+    return speckles / _RADIUS.flatten()[_mirror_pairs()[0]] ** 2
 
 
 @cache
-def _box(length: int) -> Tensor:
-    """The matrix that sums five neighbours."""
-    places = torch.arange(length)
-    return ((places[:, None] - places).abs() <= 2).float()
+def _local_mean_matrices() -> tuple[Tensor, Tensor, Tensor]:
+    """The two matrices that sum over 5 x 5 neighbours, and how many of those are in the band."""
+    rows, columns = (((axis[:, None] - axis).abs() <= 2).float() for axis in (_DOWN, _ACROSS))
+    return rows, columns, (rows @ _IN_BAND.float() @ columns).clamp_min(0.025)
+
+
+@cache
+def _mirror_pairs() -> tuple[Tensor, Tensor, Tensor]:
+    """Half of the band's places, their mirror images, and the scale that keeps lengths."""
+    places = torch.arange(_RADIUS.numel()).view(PATTERN_SHAPE)
+    half = _IN_BAND & (_DOWN[:, None] >= 0)
+    lower, upper = places[half], places.flip(0)[half]
+    return lower, upper, torch.where(lower == upper, 0.5, math.sqrt(0.5))
 
 
 def best_correlation(queries: Tensor, known: Tensor) -> Tensor:
     """The correlation of patterns that broadcast together, at the best shift and half turn."""
-    down, across, _ = _band()
-    shifts = torch.arange(-_MAX_SHIFT, _MAX_SHIFT + _SHIFT_STEP, _SHIFT_STEP)[:, None]
-    rows, columns = (torch.exp(2j * math.pi * shifts * axis / GRID) for axis in (down, across))
+    across, down = _shift_matrices()
     products = torch.stack([queries * known.conj(), queries * known])
-    return ((products @ columns.T).mT @ rows.T).real.amax((0, -2, -1))
+    halfway = torch.view_as_real(products).flatten(-2) @ across
+    return (halfway.unflatten(-1, (2, -1)).flatten(-3, -2).mT @ down).amax((0, -2, -1))
+
+
+@cache
+def _shift_matrices() -> tuple[Tensor, Tensor]:
+    """Real matrices that take a spectrum to the real part of its inverse transform at each shift.
+
+    Their rows alternate between real and imaginary parts, as a complex tensor does.
+    """
+    shifts = torch.arange(-_MAX_SHIFT, _MAX_SHIFT + _SHIFT_STEP, _SHIFT_STEP)
+    across, down = (
+        _as_real_matrix(_waves(axis, shifts).T).unflatten(1, (2, -1)).mT.flatten(1).T
+        for axis in (_ACROSS, _DOWN)
+    )
+    return across.contiguous(), down[:, : len(shifts)].contiguous()

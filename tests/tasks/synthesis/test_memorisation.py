@@ -12,18 +12,19 @@ from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.pictures import write_grid
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.tasks.synthesis.memorisation import Screen
+from hpc_retina.tasks.synthesis import memorisation
+from hpc_retina.tasks.synthesis.memorisation import Screen, stored_patterns
 from hpc_retina.tasks.synthesis.method import SynthesisMethod, read_grid
 from hpc_retina.tasks.synthesis.model import GenerativeModel
-from hpc_retina.tasks.synthesis.patterns import patterns
 from hpc_retina.tasks.synthesis.screening import ScreenedModel
 
 EYES = np.stack([phantom(seed, 64, "left").image for seed in range(40)])
 
 
 def screen_of(pictures, threshold=0.45):
-    spectra = torch.view_as_real(patterns(pictures)).half()
-    return Screen(spectra, [str(row) for row in range(len(pictures))], threshold)
+    return Screen(
+        stored_patterns([pictures]), [str(row) for row in range(len(pictures))], threshold
+    )
 
 
 FIRST_HALF = screen_of(EYES[:20])
@@ -53,6 +54,20 @@ def test_a_turned_and_zoomed_copy_is_found(row, degrees, zoom, mirrored):
     copy = posed(EYES[row, :, :: -1 if mirrored else 1], degrees, zoom)
     (score,), (found,) = FIRST_HALF.closest([copy])
     assert (found, score > FIRST_HALF.threshold) == (row, True)
+
+
+def test_the_closest_image_is_found_among_many_and_in_either_precision(monkeypatch):
+    rng = np.random.default_rng(0)
+    strangers = rng.integers(40, 200, (600, 64, 64, 3), np.uint8)
+    screen = screen_of(np.concatenate([strangers, EYES[:4]]))
+    copies = [planted(image, rng) for image in EYES[:4]]
+    results = []
+    for bfloat16 in (False, True):
+        monkeypatch.setattr(memorisation, "has_fast_bfloat16", lambda device, b=bfloat16: b)
+        results.append(screen.closest([*copies, *EYES[4:8]]))
+        assert list(screen.closest(EYES[:4, :, ::-1], any_pose=False)[1]) == [600, 601, 602, 603]
+    assert list(results[0][1][:4]) == [600, 601, 602, 603]
+    np.testing.assert_allclose(*results, atol=1e-5)
 
 
 def test_copies_in_a_runs_sample_grids_are_greyed_out(tmp_path):
