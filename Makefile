@@ -12,7 +12,7 @@ TORCH_READY := .venv/.torch-$(TORCH)
 PYTEST := $(BIN)/pytest --durations 15
 ON_CLUSTER := $(BIN)/python slurm/throwaway_cluster.py --user
 
-.PHONY: install install-dev demo lint test test-cluster drill test-install
+.PHONY: install install-dev demo generated lint test test-cluster drill test-install
 
 install: $(READY)
 
@@ -20,6 +20,10 @@ install-dev: $(DEV_READY)
 
 demo: $(READY)
 	$(BIN)/hpc-retina demo
+
+# After a change to any setting's declaration.
+generated: $(DEV_READY)
+	$(BIN)/python -m tools.generate
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check

@@ -19,7 +19,7 @@ from hpc_retina.errors import UserError, suggest_setting
 from hpc_retina.registry import COMMANDS, load_plugins, method_spec, method_specs
 from hpc_retina.training.config import RuntimeConfig
 
-_PRESET_HELP = {
+PRESET_HELP = {
     "default": "The full-size model, for a GPU.",
     "cpu": "A small model that trains in minutes on a few CPU cores.",
     "smoke": "A tiny model that checks the setup in seconds. Its results mean nothing.",
@@ -107,7 +107,7 @@ def _add_methods(train: _Parser, settings: type[Settings], arguments: Sequence[s
     for spec in [method_spec(arguments[1])] if is_named else method_specs():
         parser = _add_command(methods, spec.name, spec.config)
         parser.example = parser.example or f"--data sets/clinic --out runs/{spec.name}"
-        about = {**_PRESET_HELP, **spec.config.preset_help}
+        about = {**PRESET_HELP, **spec.config.preset_help}
         names = dict.fromkeys(["default", *spec.config.presets])
         lines = [f"  {name:10} {about.get(name, '')}".rstrip() for name in names]
         parser.description = "\n".join([f"{parser.description}\n\npresets (--preset):", *lines])
@@ -134,10 +134,10 @@ def _add_flags(parser: _Parser, declarations: Sequence[type[Settings]]) -> None:
 
 def _add_flag(group: Any, owner: type[Settings], name: str) -> None:
     field, is_method = owner.model_fields[name], issubclass(owner, MethodConfig)
-    kinds, default = list(_kinds(field.annotation)), field.default
+    kinds, default = list(alternatives(field.annotation)), field.default
     has_default = not (field.is_required() or field.default_factory)
     shown = has_default and default is not False and default not in (None, [], {})
-    about = owner.about(name) + (f" Default: {_typed(default)}." if shown else "")
+    about = owner.about(name) + (f" Default: {as_typed(default)}." if shown else "")
     options: dict[str, Any] = {"help": about.replace("%", "%%")}
     if bool in kinds:
         # A preset may have turned on a method's switch, so each of those has a --no- form too.
@@ -154,13 +154,13 @@ def _add_flag(group: Any, owner: type[Settings], name: str) -> None:
         group.add_argument(flag(name), required=field.is_required() and not is_method, **options)
 
 
-def _kinds(annotation: Any) -> Iterator[Any]:
+def alternatives(annotation: Any) -> Iterator[Any]:
     """The alternatives of a type, without their constraints."""
     if get_origin(annotation) is Annotated:
-        yield from _kinds(get_args(annotation)[0])
+        yield from alternatives(get_args(annotation)[0])
     elif get_origin(annotation) in (Union, types.UnionType):
         for alternative in get_args(annotation):
-            yield from _kinds(alternative)
+            yield from alternatives(alternative)
     else:
         yield annotation
 
@@ -171,7 +171,7 @@ def _metavar(name: str, kinds: Sequence[Any]) -> str:
     return {int: "N", float: "X"}.get(kinds[0], name.upper())
 
 
-def _typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     """A value as it would be typed."""
     if isinstance(value, dict):
         return " ".join(f"{key}={','.join(items)}" for key, items in value.items())
