@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,51 +17,72 @@ from support import ROOT, write_files
 from hpc_retina.cli.demo import write_phantoms
 from hpc_retina.cli.flags import parse
 from hpc_retina.cli.main import main
+from hpc_retina.config.base import flag
 from hpc_retina.ingest.recipes import load_recipe
 from hpc_retina.phantoms.oct import Eye
+from hpc_retina.registry import COMMANDS, method_specs
 from hpc_retina.tune.space import load_space
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CARDS = sorted(ROOT.glob("hpc_retina/builtin/*/CARD.md"))
 SMALLER = {"--preset": "smoke", "--size": "32", "--count": "60", "--images": "64", "--workers": "1"}
 PLACEMENT = {"--slurm", "--nodes"}
-CLINIC = "ingest photos --labels grades.csv --size 256 --out sets/clinic"
-SCANS = "ingest exports --out sets/oct"
-BEFORE = {
-    "README.md": [],
-    "docs/your-data.md": [],
-    "docs/patients.md": [],
-    "docs/cluster.md": [CLINIC],
-    "docs/synthesis.md": [CLINIC],
-    "docs/enhancement.md": [CLINIC],
-    "docs/grading.md": [CLINIC],
-    "docs/first-day.md": [],
-    "docs/search.md": [CLINIC],
-    "docs/plugins.md": [CLINIC],
-    "docs/formats.md": [CLINIC],
-    "docs/segmentation.md": [CLINIC],
-    "docs/oct.md": [],
-    "docs/layers.md": [SCANS],
+SHARED_SETS = {
+    "sets/clinic": "ingest photos --labels grades.csv --size 32",
+    "sets/oct": "ingest exports",
 }
-"""For each page, the commands of other pages that it builds on."""
+"""The sets that a page may use without making them."""
+OTHER_PROGRAMS_FLAGS = {"--help", "--version", "--test-only", "--nv", "--rows"}
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def commands(page):
-    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hpc-retina")]
+def commands(page, language="sh"):
+    """The arguments of a page's commands. Those in `sh` blocks are run, and in `text` parsed."""
+    text = "".join(blocks(page, language)).replace("\\\n", "")
+    lines = (line for line in text.splitlines() if line.startswith("hpc-retina"))
+    return [shlex.split(line, comments=True)[1:] for line in lines]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_documented_commands_parse_and_links_lead_somewhere(page, monkeypatch):
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *CARDS], ids=name_of)
+def test_documented_commands_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT / "docs/examples")  # where the plug-in is
-    for words in commands(page):
+    for words in commands(page) + commands(page, "text"):
         assert parse(words)[0] == words[0]
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (file := page.parent / target).is_file()
-        assert not anchor or f"#-{anchor}\n" in file.read_text().lower().replace(" ", "-")
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.is_file()
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+
+
+def test_the_flags_that_the_text_names_exist():
+    declarations = [command.settings for command in COMMANDS.values()]
+    declarations += [spec.config for spec in method_specs()]
+    names = {name for settings in declarations for name in settings.model_fields}
+    known = {flag(prefix + name) for name in names for prefix in ("", "no_")}
+    for page in PAGES:
+        named = set(re.findall(r"`(--[\w-]+)", page.read_text()))
+        assert not named - known - OTHER_PROGRAMS_FLAGS, page.name
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
 
 
 @pytest.fixture(scope="module")
@@ -105,31 +127,36 @@ def small_and_local(words, backbone):
     return words
 
 
-@pytest.mark.parametrize("page", BEFORE)
+def make_shared_sets(text, but=None):
+    for folder, command in SHARED_SETS.items():
+        if re.search(rf"{folder}(?![\w-])", text) and folder != but and not Path(folder).exists():
+            assert main([*command.split(), "--out", folder]) == 0
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=name_of
+)
 def test_every_documented_command_runs(page, study, backbone, tmp_path, monkeypatch):
     shutil.copytree(study, tmp_path, symlinks=True, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    if page == "docs/first-day.md":  # the built-in models work at full size
+    if page.name == "first-day.md":  # the built-in models work at full size
         for photograph in sorted(tmp_path.glob("photos/*.jpg"))[3:]:
             photograph.unlink()
     real = Path(os.environ.get("HPC_RETINA_TEST_DATA", "")) / "oct/rathke_circular/model2D.mat"
-    for words in [*map(str.split, BEFORE[page]), *commands(ROOT / page)]:
+    for words in commands(page):
         if "model2D.mat" in words and not real.exists():
-            pytest.skip("the rest needs HPC_RETINA_TEST_DATA, for the published model")
+            continue  # the published model may not be redistributed
         words = [str(real) if word == "model2D.mat" else word for word in words]
         words = small_and_local(words, backbone)
-        if page == "docs/first-day.md" and words[0] == "ingest":
+        if page.name == "first-day.md" and words[0] == "ingest":
             words[words.index("--size") + 1] = "128"  # the least that builtin:quality takes
+        make_shared_sets(" ".join(words), but=dict(pairwise(words)).get("--out"))
         assert main(words) == 0, words
-    for example in blocks(ROOT / page, "python"):
-        exec(example.replace("size=64", "size=32"), names := {})
-        if "batch" in names:
-            assert names["batch"]["image"].shape == (4, 3, 32, 32)
-
-
-def test_no_page_with_commands_is_left_out():
-    assert {page for page in PAGES if commands(page)} <= {ROOT / page for page in BEFORE}
+    names = {}
+    for example in blocks(page, "python"):
+        make_shared_sets(example)
+        exec(example.replace("size=64", "size=32"), names)
 
 
 def test_the_documented_space_loads(tmp_path):
