@@ -169,6 +169,6 @@ def test_the_documented_recipe_loads(tmp_path):
     (text,) = blocks(ROOT / "docs/datasets.md", "toml")[:1]
     parts = load_recipe(write_files(tmp_path, {"recipe.toml": text}) / "recipe.toml")
     assert [part.split for part in parts] == ["train", "test"]
-    (text,) = blocks(ROOT / "docs/oct.md", "toml")
+    (text,) = blocks(ROOT / "docs/oct-files.md", "toml")
     (part,) = load_recipe(write_files(tmp_path, {"recipe.toml": text}) / "recipe.toml")
     assert part.oct.regions == [1, 2, 3]
