@@ -2,6 +2,9 @@
 
 import base64
 import io
+import re
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,9 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
+from hpc_retina.config.meanings import Meaning, Meanings, meaning_of
 from hpc_retina.metrics.bootstrap import Estimate
-from hpc_retina.report.wording import interval, title
+from hpc_retina.report.wording import counted, interval, title
 from hpc_retina.store.atomic import atomic_write, write_text
 
 _TEMPLATES = Environment(
@@ -22,6 +26,7 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
 )
+_PICTURE = re.compile(r'<img [^>]*?src="data:image/\w+;base64,([^"]+)"[^>]*>')
 
 
 def _stacked(estimate: Estimate, digits: int, sign: str = "") -> Markup:
@@ -30,7 +35,30 @@ def _stacked(estimate: Estimate, digits: int, sign: str = "") -> Markup:
     return Markup("{}<small>{}</small>").format(value, bounds)
 
 
-_TEMPLATES.filters |= {"heading": title, "interval": interval, "stacked": _stacked}
+def _meaning(name: str, meanings: Meanings) -> Meaning | None:
+    """A missing meaning must not cost a finished job its report. The tests make it an error."""
+    meaning = meaning_of(meanings, name)
+    if meanings and not meaning:
+        warnings.warn(f"No meaning is declared for the measure {name}.", stacklevel=1)
+    return meaning
+
+
+def _by_meaning(names: Iterable[str], meanings: Meanings) -> dict[Meaning, list[str]]:
+    groups: dict[Meaning, list[str]] = {}
+    for name in names:
+        if meaning := _meaning(name, meanings):
+            groups.setdefault(meaning, []).append(name)
+    return groups
+
+
+_TEMPLATES.filters |= {
+    "heading": title,
+    "interval": interval,
+    "stacked": _stacked,
+    "meaning": _meaning,
+    "by_meaning": _by_meaning,
+    "counted": counted,
+}
 
 
 def png_uri(png: bytes) -> str:
@@ -69,4 +97,14 @@ def figure_uri(figure: Figure, pdf: Path | None = None) -> str:
 def write_page(path: Path, template: str, **values: Any) -> None:
     """Render `template`, a path within the package. A click enlarges any picture on the page."""
     page = _TEMPLATES.get_template(template).render(**values)
-    write_text(path, page.replace("<img ", '<img tabindex="0" '))
+    write_text(path, _PICTURE.sub(_enlargeable, page))
+
+
+def _enlargeable(picture: re.Match[str]) -> str:
+    """Wrap an `img` in a checkbox's label. The page's style enlarges it while that is ticked."""
+    with Image.open(io.BytesIO(base64.b64decode(picture[1]))) as image:
+        width, height = image.size
+    return (
+        f'<label class="zoom" style="--pixels: {width}px; --shape: {width / height:.4f}">'
+        f'<input type="checkbox"><span>{picture[0]}</span></label>'
+    )

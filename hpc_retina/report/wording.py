@@ -12,7 +12,14 @@ _WORDS = {
     "dr": "DR",
     "kid": "KID",
     "frechet": "Fréchet",
+    "95": "95% interval",
+    "kl": "KL",
+    "f1": "F1",
     "db": "(dB)",
+    "px": "(px)",
+    "um": "(µm)",
+    "mm3": "(mm³)",
+    "fw": "(field widths)",
 }
 
 
@@ -20,6 +27,11 @@ def title(name: str) -> str:
     """A measure's name as a heading: `centreline_dice` becomes "Centreline Dice"."""
     text = " ".join(_WORDS.get(word, word) for word in name.split("_")).replace("ms S", "MS-S")
     return text[0].upper() + text[1:]
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 image" or "1,200 images"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def number(value: float | None, digits: int = 3, sign: str = "") -> str:

@@ -13,6 +13,7 @@ from scipy import ndimage
 from hpc_retina.report.page import figure_uri, picture_uri, write_page
 from hpc_retina.report.wording import title
 from hpc_retina.store.pictures import resize, thumbnail
+from hpc_retina.tasks.enhancement.meanings import ASSESSMENT
 from hpc_retina.tasks.enhancement.measures import GOOD, REJECT, VERSIONS, Photograph
 from hpc_retina.tasks.enhancement.spots import MIN_SPOT_AREA
 from hpc_retina.tasks.enhancement.summary import names_between
@@ -69,6 +70,7 @@ def write_enhancement_report(
         notes=notes,
         verdicts=enhancement_verdicts(measures),
         measures=measures,
+        meanings=ASSESSMENT,
         digits=digits,
         missing=[
             why for end, why in _MISSING.items() if not any(m.endswith(end) for m in measures)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from hpc_retina.metrics.classification import Detection
 from hpc_retina.report.page import figure_uri, photograph_uri, write_page
+from hpc_retina.tasks.grading.meanings import SCORES
 from hpc_retina.tasks.grading.networks import Grader
 from hpc_retina.tasks.grading.scores import Scores
 
@@ -90,6 +91,7 @@ def write_grading_report(
         pictures={number: photograph_uri(picture) for number, picture in pictures.items()},
         rejects=[] if rejects is None else list(rejects.head(_MAX_LISTED).itertuples()),
         metrics=scores.metrics if scores else None,
+        meanings=SCORES,
         figures=figures,
     )
 

@@ -1,8 +1,6 @@
 """The report on OCT layers: thickness, change, errors, and the scans to look at first."""
 
-import base64
 import heapq
-import io
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from hpc_retina.report.page import figure_uri, write_page
+from hpc_retina.report.page import figure_uri, photograph_uri, write_page
 from hpc_retina.report.wording import interval
 from hpc_retina.store.pictures import line_colour, overlay
 from hpc_retina.store.volumes import Volume
@@ -21,6 +18,7 @@ from hpc_retina.tasks.oct_thickness.agreement import ALL
 from hpc_retina.tasks.oct_thickness.assessed_set import AssessedSet
 from hpc_retina.tasks.oct_thickness.change import MIN_COHORT_FOLLOW_UP_DAYS
 from hpc_retina.tasks.oct_thickness.cohort import Cohort, Group
+from hpc_retina.tasks.oct_thickness.meanings import ERRORS, THICKNESS
 from hpc_retina.tasks.oct_thickness.measurement import SECTORS, Row
 from hpc_retina.tasks.oct_thickness.tables import Record
 
@@ -31,6 +29,16 @@ MAX_SHOWN_PER_VOLUME = 2
 _PICTURE_PX = (640, 300)
 _MARGIN_ROWS = 40
 _NOUNS = {"volume": "Rasters", "line": "Line scans", "radial": "Radial scans", "circle": "Circles"}
+_ERROR_COLUMNS = {
+    "boundaries": {
+        "unsigned_px": (2, ""),
+        "signed_px": (2, "+"),
+        "unsigned_um": (1, ""),
+        "within_95": (2, ""),
+    },
+    "layers": {"dice": (3, "")},
+}
+"""Each table's measures, with their decimal places and whether a plus sign is shown."""
 _NOTES = {
     "edited": "B-scans with lines that you edited",
     "reviewed": "B-scans that you accepted or rejected",
@@ -151,6 +159,9 @@ def write_report(
         follow_up_days=MIN_COHORT_FOLLOW_UP_DAYS,
         comparisons=facts["errors"],
         errors=errors,
+        error_columns=_ERROR_COLUMNS,
+        error_meanings=ERRORS,
+        thickness_meanings=THICKNESS,
         volumes=volumes,
         galleries=galleries,
     )
@@ -210,7 +221,7 @@ def _gallery(rows: Sequence[Row], worst: WorstCases, pdf: Path) -> list[dict[str
             {
                 "caption": _caption(row),
                 "flag": row["reason"],
-                "picture": _jpeg_uri(pictures[-1]),
+                "picture": photograph_uri(pictures[-1]),
                 "key": [(name, line_colour(k)) for k, name in enumerate(names)],
             }
         )
@@ -236,12 +247,6 @@ def _caption(row: Row) -> str:
     if row["edited"]:
         parts.append("edited")
     return "; ".join(parts)
-
-
-def _jpeg_uri(picture: np.ndarray) -> str:
-    buffer = io.BytesIO()
-    Image.fromarray(picture).save(buffer, "JPEG", quality=80, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def _picture(

@@ -26,29 +26,6 @@ _MIN_DISC_OFFSET = 0.12
 """A disc that is nearer to the middle than this says nothing about the eye's side."""
 _MAX_SHARE_AT_RIM = 0.03
 
-_MEANINGS = {
-    "vessel_density": "The share of the field of view that is vessel.",
-    "vessel_length_fw": "The total length of the centrelines, in field widths.",
-    "branch_points": "The number of forks and crossings.",
-    "vessel_calibre_fw": "The mean width along the centrelines, in field widths.",
-    "vessel_calibre_dd": "The mean width along the centrelines, in disc diameters.",
-    "vessel_tortuosity": "Arc length over chord length between branch points. 1 is straight.",
-    "fractal_dimension": "How fully the centrelines fill the field: 1 is a line, and 2 an area.",
-    "largest_tree_share": "The share of the length that is in the largest connected tree.",
-    "disc_connected_share": "The share of the length that is connected to the optic disc.",
-    "disc_x_fw": "How far the disc lies to the right of the field's centre, in field widths.",
-    "disc_y_fw": "How far the disc lies below the field's centre, in field widths.",
-    "disc_diameter_fw": "The diameter of a circle of the disc's area, in field widths.",
-    "_count": "The number of separate regions.",
-    "_field_share": "The share of the field of view that is marked.",
-    "_area_da": "The area that is marked, in disc areas.",
-}
-
-
-def meaning_of(column: str) -> str:
-    """A sentence that says what a column of numbers holds, or "" if it is not a measure."""
-    return next((text for ending, text in _MEANINGS.items() if column.endswith(ending)), "")
-
 
 def measure_masks(
     masks: Mapping[str, np.ndarray], kinds: Mapping[str, MaskKind], fov: np.ndarray

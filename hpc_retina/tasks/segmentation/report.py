@@ -10,11 +10,12 @@ from PIL import ImageColor
 from scipy import ndimage
 
 from hpc_retina.config.masks import MaskKind
+from hpc_retina.config.meanings import meaning_of
 from hpc_retina.metrics.segmentation import as_mask
 from hpc_retina.report.page import photograph_uri, write_page
 from hpc_retina.store.pictures import thumbnail
 from hpc_retina.store.sets import ImageSet
-from hpc_retina.tasks.segmentation.image_measures import meaning_of
+from hpc_retina.tasks.segmentation.meanings import IMAGE_MEASURES, SCORES
 
 _WORST, _TYPICAL, _PICTURE_PX = 8, 2, 1024
 _COLOURS = ("#00e5ff", "#76ff03", "#ffffff", "#2962ff", "#e040fb", "#ffea00")
@@ -53,7 +54,12 @@ def write_segmentation_report(
         title=f"Segmentation: {images.path.name}",
         **facts,
         size=images.size,
-        measures=[_spread(table[name]) for name in table if meaning_of(str(name))],
+        measures=[_spread(table[name]) for name in table if meaning_of(IMAGE_MEASURES, str(name))],
+        measure_meanings=IMAGE_MEASURES,
+        score_names=list(
+            dict.fromkeys(n for mask in facts["masks"].values() for n in mask["scores"])
+        ),
+        score_meanings=SCORES,
         order=order,
         cases=cases,
         legend=_ERRORS if facts["masks"] else colours,
@@ -82,13 +88,7 @@ def _spread(column: pd.Series) -> dict[str, Any]:
         f"{value:.3g}" if value < 100 else f"{value:,.0f}"
         for value in values.quantile([0.25, 0.5, 0.75]).dropna()
     ]
-    empty = len(column) - len(values)
-    return {
-        "name": column.name,
-        "meaning": meaning_of(str(column.name)),
-        "quartiles": quartiles,
-        "empty": empty,
-    }
+    return {"name": column.name, "quartiles": quartiles, "empty": len(column) - len(values)}
 
 
 def _case(

@@ -19,11 +19,15 @@ from hpc_retina.tasks.synthesis.comparison import (
     cosine_similarities,
     halves,
 )
+from hpc_retina.tasks.synthesis.meanings import ASSESSMENT
 from hpc_retina.tasks.synthesis.verdicts import screened_against, synthesis_verdicts
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#b8a900", "#000000")
 _REAL_COLOUR = "#888888"
-_BINS, _MATRIX_SIDE, _PICTURE_PX = 32, 64, 256
+_BINS = 32
+_MATRIX_SIDE = 64
+_PICTURE_PX = 256
+_GRID_COLUMNS = 8
 _DISTANCES = ("kid", "frechet_distance", "precision", "recall", "coverage")
 
 
@@ -51,9 +55,10 @@ def write_synthesis_report(
         title=f"Synthetic against real: {path.parent.name}",
         facts=facts,
         floor=FLOOR,
+        meanings=ASSESSMENT,
         verdicts=synthesis_verdicts(facts),
         grids={
-            name: picture_uri(grid_of([thumbnail(p, _PICTURE_PX) for p in ps], 12))
+            name: picture_uri(grid_of([thumbnail(p, _PICTURE_PX) for p in ps], _GRID_COLUMNS))
             for name, ps in grids.items()
             if ps
         },
