@@ -1,41 +1,49 @@
 """A batch suite for retinal imaging research, on a laptop or a Slurm cluster.
 
-Each command is a function of the same name whose keywords are the command's flags.
+Each command is a function of the same name whose keywords are the command's flags. `load_model`
+gives a trained model, and `open_set` a set as a torch `Dataset`.
 """
 
 import os
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hpc_retina.errors import UserError
+from hpc_retina.cli.commands import *  # noqa: F403
+from hpc_retina.errors import UserError as UserError
 from hpc_retina.registry import COMMANDS, resolve
+
+if TYPE_CHECKING:
+    from hpc_retina.store.dataset import open_set as open_set
+    from hpc_retina.training.models import load_model as load_model
 
 # OpenMP threads otherwise spin for milliseconds after each operation. Where threads outnumber free
 # cores, they spin on the cores that the others wait for. torch reads this when it is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
-_FUNCTIONS = {
+_IMPORTED_ON_USE = {
     "open_set": "store.dataset:open_set",
     "load_model": "training.models:load_model",
-    **{name: command.function_name for name, command in COMMANDS.items()},
 }
-__all__ = ["UserError", *_FUNCTIONS]
+"""These need torch, whose import takes seconds on a login node."""
+
+if not TYPE_CHECKING:  # a type checker cannot read this list, and goes by the imports
+    __all__ = ["UserError", *_IMPORTED_ON_USE, *COMMANDS]
 
 
 class _Package(ModuleType):
-    """Imports each function on first use, since torch alone takes seconds on a login node."""
+    def __getattr__(self, name: str) -> Any:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module 'hpc_retina' has no attribute '{name}'")
+        return resolve(_IMPORTED_ON_USE[name])
 
-    def __getattribute__(self, name: str) -> Any:
-        # Not __getattr__: once imported, the subpackages `ingest` and `tune` would hide the
-        # functions of the same names.
-        if name in _FUNCTIONS:
-            return resolve(_FUNCTIONS[name])
-        return super().__getattribute__(name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the packages `ingest` and `tune` must not hide the functions of those names."""
+        if not (name in COMMANDS and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return self.__all__
 
 
 sys.modules[__name__].__class__ = _Package
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -8,19 +8,22 @@ import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from hpc_retina.config.base import Settings
 from hpc_retina.config.method import MethodSpec
 from hpc_retina.errors import UserError, suggest
 
 ENTRY_POINTS = "hpc_retina.methods"
+
+Parameters = ParamSpec("Parameters")
+ResultT = TypeVar("ResultT")
 
 
 def resolve(name: str) -> Any:
@@ -42,6 +45,28 @@ class CommandSpec:
     @property
     def function(self) -> Callable[..., Any]:
         return resolve(self.function_name)
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "<unset>"
+
+
+UNSET: Any = _Unset()
+"""In a signature, a default that is known only when the command runs, such as a preset's."""
+
+
+def runs_command(signature: Callable[Parameters, ResultT]) -> Callable[Parameters, ResultT]:
+    """Make a function without a body run the command of its name.
+
+    Only the arguments that are given are passed on, since a command tells those from defaults.
+    """
+
+    @wraps(signature)
+    def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> ResultT:
+        return COMMANDS[signature.__name__].function(*arguments, **keywords)
+
+    return run
 
 
 @dataclass(frozen=True)

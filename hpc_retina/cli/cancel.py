@@ -12,7 +12,7 @@ from hpc_retina.errors import UserError
 
 
 def cancel(folders: str | Path | Sequence[str | Path]) -> list[Path]:
-    """Stop what is making `folders`, or those under them. Returns the folders that were stopped."""
+    """Returns the folders that were stopped."""
     checked = CancelSettings.check({"folders": folders})
     statuses = job_statuses(made_folders(checked.folders))
     live = [status for status in statuses if status.state in ("running", "queued")]

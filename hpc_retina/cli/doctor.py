@@ -31,7 +31,7 @@ _JOB_MINUTES, _JOB_NODES = 5, 2
 
 
 def doctor(**options: Any) -> None:
-    """Print what was found. Raises UserError if any of it would stop a job."""
+    """Raises `UserError` if anything that it finds would stop a job."""
     checked = DoctorSettings.check(options)
     profile = load_profile(Placement(slurm=checked.slurm))
     if not checked.folder.is_dir():

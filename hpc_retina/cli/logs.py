@@ -19,7 +19,7 @@ _READ_S, _QUERY_S = 1, 20
 
 
 def logs(folders: str | Path | Sequence[str | Path], **options: Any) -> list[Path]:
-    """Print the end of a log for each of `folders`, and return those logs."""
+    """Returns the paths of the logs that were printed."""
     checked = LogsSettings.check({"folders": folders, **options})
     shown, live = [], []
     for status in job_statuses(made_folders(checked.folders)):

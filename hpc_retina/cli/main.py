@@ -4,15 +4,15 @@ import os
 import sys
 from collections.abc import Sequence
 
-import hpc_retina
 from hpc_retina.cli.flags import parse
 from hpc_retina.errors import UserError, describe
+from hpc_retina.registry import COMMANDS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         command, options = parse(sys.argv[1:] if arguments is None else arguments)
-        getattr(hpc_retina, command)(**options)
+        COMMANDS[command].function(**options)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

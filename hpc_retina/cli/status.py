@@ -16,7 +16,7 @@ _HEADINGS = ("folder", "command", "state", "jobs", "progress", "rate", "left", "
 
 
 def status(folders: str | Path | Sequence[str | Path] = (), **options: Any) -> list[JobStatus]:
-    """Print and return the status of `folders`, and of those under them."""
+    """Returns a `JobStatus` for each folder."""
     checked = StatusSettings.check({"folders": folders, **options})
     statuses = job_statuses(made_folders(checked.folders or [Path.cwd()]))
     if checked.as_json:

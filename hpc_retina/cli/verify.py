@@ -28,7 +28,7 @@ _READERS = 4
 
 
 def verify(folders: str | Path | Sequence[str | Path]) -> None:
-    """Check the sets, runs and exports at or under `folders`. Raises UserError for damage."""
+    """Raises `UserError` if anything is damaged."""
     checked = VerifySettings.check({"folders": folders})
     faults = []
     for status in job_statuses(made_folders(checked.folders)):
