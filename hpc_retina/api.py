@@ -1,6 +1,7 @@
 """What a plug-in imports. docs/examples/flow_matching.py is a whole method written with it."""
 
 from hpc_retina.config.base import Added
+from hpc_retina.config.meanings import Meaning
 from hpc_retina.config.method import FundusConfig, MethodConfig, MethodSpec, Objective, Pretrained
 from hpc_retina.errors import UserError
 from hpc_retina.nn.schedules import cosine, set_learning_rate
@@ -8,6 +9,7 @@ from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.tasks.enhancement.networks import Enhancer
 from hpc_retina.tasks.grading.networks import Grader
 from hpc_retina.tasks.synthesis.config import SYNTHESIS_OBJECTIVES
+from hpc_retina.tasks.synthesis.meanings import TRAINING as SYNTHESIS_MEANINGS
 from hpc_retina.tasks.synthesis.method import SynthesisMethod
 from hpc_retina.tasks.synthesis.model import GenerativeModel
 from hpc_retina.training.data import TrainingData
@@ -17,6 +19,7 @@ from hpc_retina.training.precision import mixed_precision
 from hpc_retina.training.step import Losses, Step
 
 __all__ = [
+    "SYNTHESIS_MEANINGS",
     "SYNTHESIS_OBJECTIVES",
     "Added",
     "Enhancer",
@@ -25,6 +28,7 @@ __all__ = [
     "Grader",
     "ImageDataset",
     "Losses",
+    "Meaning",
     "Method",
     "MethodConfig",
     "MethodSpec",

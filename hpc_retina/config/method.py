@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from hpc_retina.config.base import Added, Seed, Settings
+from hpc_retina.config.meanings import Meanings
 
 if TYPE_CHECKING:
     from hpc_retina.training.method import Method
@@ -77,8 +78,6 @@ class Objective:
 
     sign: int
     """1 where more is better, -1 where less is."""
-    about: str
-    """What it measures, as words that can follow "the objective is"."""
     idle: float | None = None
     """The score of a model that does nothing."""
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -101,7 +100,7 @@ class TradeOff:
 class MethodSpec:
     """Declares a method to `train`, `tune` and the commands that load its models.
 
-    A class may be given as "module:Class", so that `--help` does not import torch.
+    A class, or `meanings`, may be given as "module:name", so that `--help` does not import torch.
     """
 
     name: str
@@ -114,6 +113,11 @@ class MethodSpec:
     fixed_in_search: tuple[str, ...] = ("size",)
     """Settings that change what the objective is measured on, so that `tune` may not vary them."""
     trade_off: TradeOff | None = None
+    meanings: Meanings | str = field(default_factory=dict)
+    """What its losses and validation measures mean, for reports."""
+
+    def measure_meanings(self) -> Meanings:
+        return resolve_name(self.meanings) if isinstance(self.meanings, str) else self.meanings
 
     def method_class(self, config: MethodConfig) -> "type[Method[Any, Any]]":
         """The class that trains `config`."""

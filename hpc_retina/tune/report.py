@@ -84,8 +84,9 @@ def write_search_report(
     }
     if facts["importance"]:
         figures["importance"] = search_figures.importance(facts["importance"])
-    if metrics := method_spec(space.method).trade_off:
-        figures["pareto"] = search_figures.trade_off(metrics, trials, order[0])
+    spec = method_spec(space.method)
+    if spec.trade_off:
+        figures["pareto"] = search_figures.trade_off(spec.trade_off, trials, order[0])
     shown = [trial for at, trial in enumerate(order) if at < _SHOWN_TRIALS or trial.name]
     write_page(
         out / runs.REPORT,
@@ -94,6 +95,8 @@ def write_search_report(
         space=space,
         facts=facts,
         caption=caption,
+        meanings=spec.measure_meanings(),
+        trade_off=spec.trade_off,
         figures={name: figure_uri(one, out / f"{name}.pdf") for name, one in figures.items()},
         grids=[(trial, png_uri(grid.read_bytes())) for trial in shown for grid in _grid(trial)],
         rows=[

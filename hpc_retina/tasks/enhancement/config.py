@@ -246,27 +246,14 @@ class EnhancementFlags(OtherCohortFlag):
     """Enhanced set: run the segmenters, which take most of the time."""
 
 
-_GUARD = (
-    f"It is negative if good photographs come out less than {PASSTHROUGH_DB:g} dB from their "
-    f"input, or if more than {MAX_FALSE_SPOT_SHARE:.0%} of degraded ones gain a red or bright spot"
-)
-_HELD_OUT = (
-    "on good validation photographs under cataract and blink, which training never uses. It is "
-    f"negative unless undegraded ones come out within {MEAN_GAIN_PASSTHROUGH_DB:g} dB"
-)
 ENHANCER = MethodSpec(
     "enhancer",
     EnhancerConfig,
     "hpc_retina.tasks.enhancement.method:EnhancerMethod",
     {
-        "restoration_db": Objective(1, f"the PSNR gained {_HELD_OUT}", idle=0),
-        "restoration_ssim": Objective(1, f"the SSIM gained {_HELD_OUT}", idle=0),
-        "weakest_restoration": Objective(
-            1,
-            "the least PSNR gain under the four degradations, each as a share of the gain that is "
-            f"wanted for it. {_GUARD}",
-            idle=0,
-        ),
+        "restoration_db": Objective(1, idle=0),
+        "restoration_ssim": Objective(1, idle=0),
+        "weakest_restoration": Objective(1, idle=0),
     },
     variants={"cyclegan": "hpc_retina.tasks.enhancement.cyclegan:CycleGanMethod"},
     fixed_in_search=("size", "target"),
@@ -277,6 +264,7 @@ ENHANCER = MethodSpec(
         "Quality: gain (dB)",
         x_needed=PASSTHROUGH_DB,
     ),
+    meanings="hpc_retina.tasks.enhancement.meanings:TRAINING",
 )
 ENHANCEMENT_ASSESSMENT = AssessmentSpec(
     "an enhanced set, given with --input",

@@ -121,10 +121,11 @@ GRADER = MethodSpec(
     GraderConfig,
     "hpc_retina.tasks.grading.method:GraderMethod",
     {
-        "auroc": Objective(1, "the mean AUROC over classes on validation images", idle=0.5),
-        "kappa": Objective(1, "Cohen's kappa on validation images", idle=0),
-        "quadratic_kappa": Objective(1, "quadratic kappa on validation images", idle=0),
+        "auroc": Objective(1, idle=0.5),
+        "kappa": Objective(1, idle=0),
+        "quadratic_kappa": Objective(1, idle=0),
     },
     variants={"faults": "hpc_retina.tasks.grading.method:SimulatedFaultsMethod"},
     fixed_in_search=("size", "target", "simulate_faults"),
+    meanings="hpc_retina.tasks.grading.meanings:TRAINING",
 )

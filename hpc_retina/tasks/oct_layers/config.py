@@ -117,5 +117,6 @@ LAYERS = MethodSpec(
     "layers",
     LayersConfig,
     "hpc_retina.tasks.oct_layers.method:LayersMethod",
-    {"error_px": Objective(-1, "the mean unsigned boundary error on validation scans")},
+    {"error_px": Objective(-1)},
+    meanings="hpc_retina.tasks.oct_layers.meanings:TRAINING",
 )

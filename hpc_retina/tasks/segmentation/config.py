@@ -99,10 +99,11 @@ SEGMENTER = MethodSpec(
     SegmenterConfig,
     "hpc_retina.tasks.segmentation.method:SegmenterMethod",
     {
-        "aupr": Objective(1, "the mean AUPR over masks on validation images", idle=0),
-        "dice": Objective(1, "the mean Dice over masks on validation images", idle=0),
+        "aupr": Objective(1, idle=0),
+        "dice": Objective(1, idle=0),
     },
     fixed_in_search=("size", "masks", "min_zoom", "max_zoom"),
+    meanings="hpc_retina.tasks.segmentation.meanings:TRAINING",
 )
 
 

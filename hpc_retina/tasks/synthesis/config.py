@@ -234,14 +234,8 @@ class SynthesisFlags(OtherCohortFlag):
 
 
 SYNTHESIS_OBJECTIVES = {
-    "kid": Objective(
-        -1,
-        "KID between samples and validation images, on DINOv2's features",
-        settings={"backbone": BACKBONE},
-    ),
-    "distance": Objective(
-        -1, "the energy distance in colour and vessel pattern between samples and validation images"
-    ),
+    "kid": Objective(-1, settings={"backbone": BACKBONE}),
+    "distance": Objective(-1),
 }
 _FIXED_IN_SEARCH = ("size", "condition", "backbone")
 GAN = MethodSpec(
@@ -251,6 +245,7 @@ GAN = MethodSpec(
     SYNTHESIS_OBJECTIVES,
     variants={"kaplan": "hpc_retina.tasks.synthesis.kaplan:KaplanGan"},
     fixed_in_search=_FIXED_IN_SEARCH,
+    meanings="hpc_retina.tasks.synthesis.meanings:TRAINING",
 )
 VAE = MethodSpec(
     "vae",
@@ -259,6 +254,7 @@ VAE = MethodSpec(
     SYNTHESIS_OBJECTIVES,
     variants={"kaplan": "hpc_retina.tasks.synthesis.kaplan:KaplanVae"},
     fixed_in_search=_FIXED_IN_SEARCH,
+    meanings="hpc_retina.tasks.synthesis.meanings:TRAINING",
 )
 SYNTHESIS_ASSESSMENT = AssessmentSpec(
     "a synthetic set",
