@@ -105,6 +105,9 @@ COMMANDS = {
     "assess": CommandSpec(
         "tasks.assessment.config:AssessSettings", "tasks.assessment.command:assess"
     ),
+    "compare": CommandSpec(
+        "tasks.comparison.config:CompareSettings", "tasks.comparison.command:compare"
+    ),
     "export": CommandSpec("ingest.config:ExportSettings", "ingest.export:export"),
     "status": CommandSpec("cli.config:StatusSettings", "cli.status:status"),
     "logs": CommandSpec("cli.config:LogsSettings", "cli.logs:logs"),
@@ -129,6 +132,16 @@ ASSESSMENTS = (
     "tasks.assessment.config:SEGMENTATION_ASSESSMENT",
 )
 """`assess` carries out the first of these that applies to its sets."""
+
+RESULT_READERS = {
+    "run": "tasks.comparison.runs:read_run",
+    "grade": "tasks.grading.comparable:read_grading",
+    "segmentation": "tasks.segmentation.comparable:read_segmentation",
+    "layers": "tasks.oct_thickness.comparable:read_layers",
+    "enhancement assessment": "tasks.enhancement.comparable:read_enhancement",
+    "synthesis assessment": "tasks.synthesis.comparable:read_synthesis",
+}
+"""What reads a folder for `compare`, by the `kind` in its manifest or else by its command."""
 
 _plugin_methods: dict[str, MethodSpec] = {}
 

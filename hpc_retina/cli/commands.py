@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "assess",
     "cancel",
+    "compare",
     "degrade",
     "demo",
     "doctor",
@@ -884,6 +885,58 @@ def assess(
         where: Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable
             split=test. The operators != < <= > >= work too, in quotes ('age>=50'), and leave out
             unknown values.
+        workers: Total number of processes (default: one per GPU, and at least one per node).
+        slurm: Submit to Slurm with this profile: a shipped name, such as cpu, or a TOML file.
+        wait: Follow the Slurm job and exit with its result.
+        dry_run: Check the inputs and print the plan and batch script; write nothing.
+        nodes: Override the profile's number of nodes.
+        gpus: Override the profile's GPUs per node.
+        cpus: Override the profile's CPUs per node.
+        memory: Override the profile's memory per node, such as 32G.
+        time: Override the profile's time limit, such as 24:00:00.
+        partition: Override the profile's partition.
+        account: Override the profile's account.
+        qos: Override the profile's quality of service.
+    """
+
+
+@runs_command
+def compare(
+    folders: str | Path | Sequence[str | Path],
+    *,
+    out: str | Path,
+    baseline: str | Path | None = None,
+    names: str | Sequence[str] = [],
+    measures: str | Sequence[str] = [],
+    plugin: str | Path | Sequence[str | Path] = [],
+    workers: int | None = None,
+    slurm: str | Path | None = None,
+    wait: bool = False,
+    dry_run: bool = False,
+    nodes: int | None = None,
+    gpus: int | None = None,
+    cpus: int | None = None,
+    memory: str | None = None,
+    time: str | int | None = None,
+    partition: str | None = None,
+    account: str | None = None,
+    qos: str | None = None,
+) -> Path:
+    """Put assessments, gradings or runs into one table, as CSV, LaTeX and HTML.
+
+    Returns `out`, and raises `UserError` for what you can put right.
+
+    Args:
+        folders: Results of `assess` or `grade`, or runs. Those that differ only by seed or fold
+            share a row.
+        out: The folder to write. Repeating the command finishes or repairs it.
+        baseline: The row that the others are compared with: its name, or one of its folders
+            (default: the first row).
+        names: A name for each row, in the order of the folders (default: from the folders' names).
+            Rows that get one name become one row.
+        measures: The columns of the LaTeX table, by their names in table.csv (default: the main
+            ones).
+        plugin: A Python file that declares a method of your own. Repeat the flag for several files.
         workers: Total number of processes (default: one per GPU, and at least one per node).
         slurm: Submit to Slurm with this profile: a shipped name, such as cpu, or a TOML file.
         wait: Follow the Slurm job and exit with its result.

@@ -22,6 +22,7 @@ from hpc_retina.errors import UserError, describe
 from hpc_retina.registry import load_plugins
 from hpc_retina.store.atomic import SCRATCH_PATTERN, atomic_write, check_may_write, write_text
 from hpc_retina.store.manifests import JOB
+from hpc_retina.store.origins import with_origins
 
 REQUEUE = "requeue-"
 
@@ -123,7 +124,7 @@ class JobContext:
         for scratch in job.out.rglob(SCRATCH_PATTERN):  # left by killed processes
             if JOB not in scratch.relative_to(job.out).parts:
                 scratch.unlink(missing_ok=True)
-        job.finish(make_recipe(job))
+        job.finish(with_origins(make_recipe(job), job.upstream()))
         say("\n".join(job.summary()))  # before `end` removes the snapshot of the code
         self.end()
 

@@ -81,11 +81,11 @@ class TableJob(ArrayJob):
         return _REPORT_BYTES + rows * _ROW_BYTES, len(self._shards) + 8
 
     def make(self, index: int, path: Path) -> None:
-        _write_part(path, self.measure(*self._shards[index]))
+        write_rows(path, self.measure(*self._shards[index]))
 
     def measured(self) -> Iterator[pd.DataFrame]:
         """The parts that have rows, one at a time."""
-        return (rows for rows in map(_read_part, self.parts()) if len(rows))
+        return (rows for rows in map(read_rows, self.parts()) if len(rows))
 
     def finish(self, recipe: Recipe) -> None:
         facts = self.conclude()
@@ -102,8 +102,8 @@ class TableJob(ArrayJob):
         return [*self.read_manifest()["summary"], f"Report: {self.out / REPORT}"]
 
 
-def _write_part(path: Path, rows: pd.DataFrame) -> None:
-    """A column of arrays is stored as one flat array, and its cells as their shapes."""
+def write_rows(path: Path, rows: pd.DataFrame) -> None:
+    """Store a table with its types. A column of arrays becomes one flat array and their shapes."""
     columns: dict[Any, list[Any]] = rows.astype(object).where(rows.notna(), None).to_dict("list")
     flat = {}
     for name, cells in columns.items():
@@ -116,7 +116,8 @@ def _write_part(path: Path, rows: pd.DataFrame) -> None:
         np.savez(file, *flat.values(), header=text)
 
 
-def _read_part(path: Path) -> pd.DataFrame:
+def read_rows(path: Path) -> pd.DataFrame:
+    """What `write_rows` stored."""
     with np.load(path) as stored:
         header = migrate(path, "part", json.loads(stored["header"].tobytes()))
         columns = header["columns"]

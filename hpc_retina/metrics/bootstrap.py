@@ -7,7 +7,7 @@ from typing import TypedDict
 import numpy as np
 
 RESAMPLES = 1000
-_MIN_PATIENTS = 5
+MIN_PATIENTS = 5
 
 Statistics = Callable[[np.ndarray], Mapping[str, float]]
 """Computes named figures, given how many times each image is in a resample."""
@@ -30,7 +30,7 @@ def by_patient(patients: Iterable[str], statistics: Statistics) -> dict[str, Est
     count, rng = len(names), np.random.default_rng(0)
     resamples = [
         statistics(np.bincount(rng.integers(count, size=count), minlength=count)[patient_of])
-        for _ in range(RESAMPLES if count >= _MIN_PATIENTS else 0)
+        for _ in range(RESAMPLES if count >= MIN_PATIENTS else 0)
     ]
     estimates = {}
     for name, value in statistics(np.ones(len(patient_of), int)).items():

@@ -5,6 +5,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+REFERABLE_GRADES = (2, 3, 4)
+"""Moderate non-proliferative DR or worse, on the international scale."""
+
 
 def auroc_of_counts(positives: np.ndarray, negatives: np.ndarray) -> float:
     """AUROC from the numbers of positives and negatives at each score, lowest score first.

@@ -121,7 +121,9 @@ class EnhancementAssessment(TableJob):
         """Two sets can share their ids and still not be the pair, such as two degradations."""
         recipe = child.manifest["recipe"]
         made_from = recipe["inputs"].get("data")
-        if partner.identity == child.identity:
+        # A tool that changed no pixel gives a set that equals its input, and that can be assessed.
+        is_copy = name == "input" and not partner.path.samefile(child.path)
+        if partner.identity == child.identity and not is_copy:
             raise UserError(f"{flag(name)} {partner.path} is the same set as {child.path}.")
         if made_from and made_from != partner.identity:
             raise UserError(

@@ -25,7 +25,16 @@ Measure = tuple[str, pd.DataFrame, str, Builder]
 
 def summarise(rows: pd.DataFrame, dr_classes: Sequence[int | str] = ()) -> dict[str, Any]:
     """Each measure that `rows` allow: its counts, and an estimate per version and difference."""
-    summary = {}
+    return {
+        name: _estimate(used, {version: builder(used, version) for version in versions})
+        for name, used, versions, builder in measures_of(rows, dr_classes)
+    }
+
+
+def measures_of(
+    rows: pd.DataFrame, dr_classes: Sequence[int | str]
+) -> Iterator[tuple[str, pd.DataFrame, list[str], Builder]]:
+    """Each measure that `rows` allow: its name, rows, the versions that have it, and statistic."""
     for name, used, column, builder in (*_image_measures(rows), *_dr_measures(rows, dr_classes)):
         if f"{column}_enhanced" not in used:
             continue
@@ -33,8 +42,7 @@ def summarise(rows: pd.DataFrame, dr_classes: Sequence[int | str] = ()) -> dict[
         complete = used.dropna(axis="columns")
         versions = [v for v in ("reference", *VERSIONS) if f"{column}_{v}" in complete]
         if len(used):
-            summary[name] = _estimate(used, {v: builder(used, v) for v in versions})
-    return summary
+            yield name, used, versions, builder
 
 
 def names_between(rows: pd.DataFrame, prefix: str, suffix: str) -> list[str]:

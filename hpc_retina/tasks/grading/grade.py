@@ -11,7 +11,7 @@ import pandas as pd
 
 from hpc_retina.builtin import display_name
 from hpc_retina.cluster.launch import launch
-from hpc_retina.cluster.outputs import METRICS, REPORT, TableJob
+from hpc_retina.cluster.outputs import METRICS, REPORT, TableJob, write_rows
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.fundus.reading import read_photograph
@@ -23,6 +23,7 @@ from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.shards import open_shard, read_columns
 from hpc_retina.store.tables import PREDICTED, labelled, write_csv
 from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs, read_batches
+from hpc_retina.tasks.comparison.results import SCORED
 from hpc_retina.tasks.files import FilesJob, Row
 from hpc_retina.tasks.grading.config import GradeSettings
 from hpc_retina.tasks.grading.networks import Grader
@@ -31,7 +32,7 @@ from hpc_retina.tasks.grading.scores import Scores
 from hpc_retina.tasks.source_photograph import SourceFile, SourcePhotograph
 
 GRADES = "grades.csv"
-_IDENTIFYING = ("patient", "patient_known", "fingerprint", "split")
+_IDENTIFYING = ("id", "patient", "patient_known", "fingerprint", "split")
 _BATCH = 16
 _MAX_ENLARGEMENT = 1.5
 
@@ -93,6 +94,7 @@ class _GradesSet(AppliesRun[Grader]):
         scores = Scores(model, pd.concat(with_labels), self.seen_patients) if with_labels else None
         if scores:
             write_versioned(self.out / METRICS, "result", scores.metrics)
+            write_rows(self.out / SCORED, scores.rows)
             summary += scores.summary()
         pictures = {at: thumbnail(source.image(at), PICTURE_PX) for at in predictions.shown()}
         write_grading_report(self.out / REPORT, predictions, pictures, scores)

@@ -1,23 +1,22 @@
 """A grader's scores against labels: overall, for each class, and for referable DR."""
 
+import json
 from typing import Any
 
 import pandas as pd
 
 from hpc_retina.metrics.bootstrap import by_patient
-from hpc_retina.metrics.classification import Agreement, Detection
+from hpc_retina.metrics.classification import REFERABLE_GRADES, Agreement, Detection
 from hpc_retina.metrics.leakage import SeenPatients
 from hpc_retina.report.wording import interval, title
 from hpc_retina.store.sets import unknown_patients_notes
 from hpc_retina.store.tables import class_name
+from hpc_retina.tasks.grading.comparable import PROBABILITY
 from hpc_retina.tasks.grading.networks import Grader
-
-_REFERABLE_GRADES = (2, 3, 4)
-"""Moderate non-proliferative DR or worse, on the international scale."""
 
 
 class Scores:
-    """Scores labelled `rows`, which have a set's patient columns, `label` and `p_<class>` columns.
+    """Scores labelled `rows`, which have `id`, the patient columns, `label` and `p_<class>`.
 
     `metrics` is the content of metrics.json. Rows of patients that a model has seen are left out.
     """
@@ -30,6 +29,10 @@ class Scores:
             *seen.notes(rows),
             *unknown_patients_notes([scored]),
         ]
+        pairs = zip(model.class_names, model.classes, strict=True)
+        columns = {f"p_{name}": PROBABILITY + json.dumps(label) for name, label in pairs}
+        self.rows = scored[["id", "patient", "label", *columns]].rename(columns=columns)
+        """The scored images, as `compare` reads them."""
         self.detections: dict[str, Detection] = {}
         """Each class against the rest, and referable DR, by name."""
         self.metrics: dict[str, Any] = {
@@ -64,7 +67,7 @@ class Scores:
             "by_class": {name: _figures(d, rows) for name, d in self.detections.items()},
         }
         if model.target == "dr_grade":
-            self.detections["referable"] = agreement.detection(_REFERABLE_GRADES)
+            self.detections["referable"] = agreement.detection(REFERABLE_GRADES)
             self.metrics["referable"] = _figures(self.detections["referable"], rows)
 
     def summary(self) -> list[str]:

@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob
+from hpc_retina.cluster.outputs import REPORT, TABLE, TableJob, write_rows
 from hpc_retina.config.masks import SECOND_OBSERVER, MaskKind, kind_by_name, mask_kinds
 from hpc_retina.metrics import segmentation
-from hpc_retina.metrics.bootstrap import by_patient
+from hpc_retina.metrics.bootstrap import Statistics, by_patient
 from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
 from hpc_retina.report.wording import interval, title
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
 from hpc_retina.store.tables import write_csv
 from hpc_retina.tasks.assessment.config import AssessSettings
+from hpc_retina.tasks.comparison.results import SCORED
 from hpc_retina.tasks.segmentation.config import SEEN_BY_SEGMENTER
 from hpc_retina.tasks.segmentation.image_measures import measure_masks
 from hpc_retina.tasks.segmentation.report import write_segmentation_report
 from hpc_retina.tasks.segmentation.vessel_measures import EMPTY_REASONS
 
 _IDENTIFYING = ("id", "source", "patient", "patient_known", "split", "laterality")
-_COUNTS = "counts:"
+COUNTS = "counts:"
 """Begins the names of the columns of arrays, which the pooled scores are computed from."""
 _MIN_SIZE = 512
 
@@ -83,8 +84,8 @@ class SegmentationAssessment(TableJob):
                 measures.leave_empty(columns, "a model was trained or validated on this patient")
                 continue
             drawn = self.images.annotation(name, position) & fov
-            counts[_COUNTS + name] = _count(predicted[name], drawn, fov, is_vessels)
-            scores = _scores(counts[_COUNTS + name])
+            counts[COUNTS + name] = _count(predicted[name], drawn, fov, is_vessels)
+            scores = _scores(counts[COUNTS + name])
             measures.values |= {
                 column: scores[column.removeprefix(f"{name}_")] for column in columns
             }
@@ -92,7 +93,7 @@ class SegmentationAssessment(TableJob):
             measures.leave_empty(undefined, "both masks are empty")
             if row.get(f"has_{SECOND_OBSERVER}{name}"):
                 second = self.images.annotation(SECOND_OBSERVER + name, position) * np.uint8(255)
-                counts[_COUNTS + SECOND_OBSERVER + name] = _count(second, drawn, fov, is_vessels)
+                counts[COUNTS + SECOND_OBSERVER + name] = _count(second, drawn, fov, is_vessels)
         return measures.row() | counts
 
     def conclude(self) -> dict[str, Any]:
@@ -101,12 +102,15 @@ class SegmentationAssessment(TableJob):
         def pieces() -> Iterator[pd.DataFrame]:
             for rows in self.measured():
                 parts.append(rows.drop(columns=["source", EMPTY_REASONS], errors="ignore"))
-                internal = [name for name in rows if str(name).startswith(_COUNTS)]
+                internal = [name for name in rows if str(name).startswith(COUNTS)]
                 yield rows.drop(columns=["position", *internal])
 
         write_csv(self.out / TABLE, pieces())
         table = pd.concat(parts, ignore_index=True)
-        masks = {n: _score_mask(table, n) for n in self._scored_masks if _COUNTS + n in table}
+        masks = {n: _score_mask(table, n) for n in self._scored_masks if COUNTS + n in table}
+        if counts := [COUNTS + name for name in masks]:
+            scored = table[["id", "patient", *counts]].dropna(how="all", subset=counts)
+            write_rows(self.out / SCORED, scored)
         facts: dict[str, Any] = {
             "kind": "segmentation",
             "count": len(table),
@@ -164,10 +168,9 @@ def _scores(counts: np.ndarray, ranking: bool = False) -> dict[str, float]:
     return scores | (segmentation.pooled_ranking(levels) if ranking else {})
 
 
-def _pooled(table: pd.DataFrame, name: str, ranking: bool) -> dict[str, Any]:
-    """The scores of the images that have counts for the mask `name`, with intervals by patient."""
-    rows = table[table[_COUNTS + name].notna()]
-    counts = np.stack(rows[_COUNTS + name].tolist()).astype(float)
+def pooled_statistics(image_counts: pd.Series, ranking: bool) -> Statistics:
+    """The scores of some images together, from each one's counts."""
+    counts = np.stack(image_counts.tolist()).astype(float)
     dices = np.array([_scores(one)["dice"] for one in counts])
     defined = np.isfinite(dices)
 
@@ -179,13 +182,19 @@ def _pooled(table: pd.DataFrame, name: str, ranking: bool) -> dict[str, Any]:
         )
         return _scores(np.tensordot(weights, counts, 1), ranking) | {"mean_dice": float(mean)}
 
-    scores = by_patient(rows["patient"], statistics)
+    return statistics
+
+
+def _pooled(table: pd.DataFrame, name: str, ranking: bool) -> dict[str, Any]:
+    """The scores of the images that have counts for the mask `name`, with intervals by patient."""
+    rows = table[table[COUNTS + name].notna()]
+    scores = by_patient(rows["patient"], pooled_statistics(rows[COUNTS + name], ranking))
     return {"images": len(rows), "patients": rows["patient"].nunique(), "scores": scores}
 
 
 def _score_mask(table: pd.DataFrame, name: str) -> dict[str, Any]:
     result = _pooled(table, name, ranking=True)
-    if _COUNTS + SECOND_OBSERVER + name in table:
+    if COUNTS + SECOND_OBSERVER + name in table:
         result["second_observer"] = _pooled(table, SECOND_OBSERVER + name, ranking=False)
     return result
 

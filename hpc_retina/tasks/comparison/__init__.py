@@ -1,0 +1,1 @@
+"""`compare`: one table from several results or runs."""
