@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +27,12 @@ def thumbnail(image: np.ndarray, largest: int) -> np.ndarray:
 
 
 def captioned(image: np.ndarray, text: str, size: int = 128) -> np.ndarray:
-    """A copy at `size` px with `text` in its corner."""
+    """A copy at `size` px with `text` in its corner. A text that is too long loses its start."""
     picture = Image.fromarray(resize(image, size))
-    ImageDraw.Draw(picture).text((3, 1), text, "white", stroke_width=1, stroke_fill="black")
+    pen, line = ImageDraw.Draw(picture), " ".join(text.split())
+    shorter = (f"...{line[start:]}" for start in range(1, len(line)))
+    line = next((s for s in chain([line], shorter) if pen.textlength(s) <= size - 6), "")
+    pen.text((3, 1), line, "white", stroke_width=1, stroke_fill="black")
     return np.array(picture)
 
 

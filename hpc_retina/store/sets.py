@@ -17,7 +17,7 @@ from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import checksum, digest
 from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import SET, damaged, lost_shards, recorded_shards, require_intact
-from hpc_retina.store.pictures import thumbnail, write_grid
+from hpc_retina.store.pictures import captioned, write_grid
 from hpc_retina.store.shards import (
     ShardReader,
     open_shard,
@@ -36,7 +36,7 @@ _SCREENING_UNKNOWN = (
     "Perhaps not screened: the set does not record it, so treat these images as patient data."
 )
 _PREVIEW_COUNT = 64
-_PREVIEW_PX = 128
+_PREVIEW_PX = 160
 _READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError)
 """What h5py raises for a damaged file."""
 _KINDS = {
@@ -315,7 +315,8 @@ def _write_preview(path: Path, shards: Sequence[Path], counts: Sequence[int]) ->
         shard = int(np.searchsorted(starts, position, side="right")) - 1
         with open_shard(shards[shard]) as file:
             image = file["images"][position - starts[shard]]
-        images.append(thumbnail(image, _PREVIEW_PX))
+            name = file["id"].asstr()[position - starts[shard]]
+        images.append(captioned(image, name, _PREVIEW_PX))
     write_grid(path, images)
 
 

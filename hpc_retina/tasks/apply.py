@@ -120,6 +120,10 @@ class DerivedSetJob(SetJob):
         """The masks that `transform` adds."""
         return ()
 
+    def own_teachers(self) -> list[Seen]:
+        """The patients seen by each model whose predictions this job adds."""
+        return []
+
     def conclude(self) -> list[str]:
         """Write any further files from the shards, and return sentences for the set's summary."""
         return []
@@ -159,14 +163,18 @@ class DerivedSetJob(SetJob):
             predictions |= {name: masks[number] for name, masks in outputs.predictions.items()}
             shard.add(images[number], batch.masks[number], row, annotations, predictions)
 
-    def _own_teacher(self) -> list[Seen]:
-        """Whom the model has seen whose predictions this job adds, since they can become labels."""
-        if self.changes_images or not isinstance(self, AppliesRun):
-            return []
-        return [self.run.seen or Seen(others=True)]
-
     def finish(self, recipe: Recipe) -> None:
-        if teachers := [*teachers_seen(self.source.path), *self._own_teacher()]:
+        if teachers := [*teachers_seen(self.source.path), *self.own_teachers()]:
             write_seen(self.out, teachers)
         facts = inherited_facts(self.source, self.out)
         finish_set(self.out, self.parts(), recipe, notes=self.conclude(), **facts)
+
+
+class PredictedSetJob(AppliesRun[ModelT], DerivedSetJob):
+    """Adds a model's predictions to a set, as masks or columns, and keeps its images."""
+
+    changes_images = False
+
+    def own_teachers(self) -> list[Seen]:
+        """Predictions can become labels, so whatever learns from them inherits these patients."""
+        return [self.run.seen or Seen(others=True)]

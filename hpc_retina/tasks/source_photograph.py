@@ -2,26 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.archives import Unusable
-from hpc_retina.ingest.fundus.crop import Field, crop_photograph, find_field, placement
-from hpc_retina.ingest.fundus.decoding import check_size, decoding_errors, eight_bit, open_picture
+from hpc_retina.ingest.fundus.crop import Field, crop_photograph, placement
+from hpc_retina.ingest.fundus.decoding import decoding_errors, open_picture
 from hpc_retina.ingest.fundus.reading import read_photograph
 from hpc_retina.metrics.segmentation import as_mask
 from hpc_retina.store.atomic import atomic_write
-
-Picture = str | os.PathLike[str] | Image.Image | np.ndarray
-"""A file's path, a PIL image, or a uint8 array of shape (H, W, 3) or (H, W)."""
+from hpc_retina.tasks.python_inputs import Picture, as_file_content
 
 _JPEG = {"format": "JPEG", "quality": 95}
 _SAVE_OPTIONS: Mapping[str, Mapping[str, Any]] = {
@@ -58,13 +55,14 @@ class SourcePhotograph:
             path = Path(picture).expanduser()
             if not path.is_file():
                 raise UserError(f"{path} is not a file. Check the path.")
-            with _refusing(str(path)):
-                photograph, field = read_photograph(path.read_bytes(), size)
-            return SourcePhotograph(photograph.image, field)
-        image = _to_image(picture)
-        with _refusing("The picture"):
-            check_size(*image.size)
-        return SourcePhotograph(image, find_field(image))
+            name, content = str(path), path.read_bytes()
+        else:
+            name, content = "The picture", as_file_content(picture)
+        try:
+            photograph, field = read_photograph(content, size)
+        except Unusable as reason:
+            raise UserError(f"{name} cannot be used: {reason}.") from None
+        return SourcePhotograph(photograph.image, field)
 
     def crop(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The uint8 (size, size, 3) square that `ingest` would store, and its field of view."""
@@ -176,36 +174,3 @@ class SourceFile(SourcePhotograph):
         except Unusable:  # a format that another library decoded, such as DICOM
             return 1, 0
         return exif.get(ExifTags.Base.Orientation, 1), max(JpegImagePlugin.get_sampling(header), 0)
-
-
-def require_uint8_picture(array: object) -> np.ndarray:
-    """Refuse anything but a uint8 (H, W, 3) or (H, W) array. The range of floats is unknown."""
-    if not isinstance(array, np.ndarray):
-        raise UserError(
-            f"A picture must be a path, a PIL image or a uint8 array, not {type(array).__name__}."
-        )
-    if array.dtype != np.uint8:
-        raise UserError(
-            f"A picture must be uint8, from 0 to 255, and this one is {array.dtype}.\n"
-            "Scale it to that range, and convert it with .astype('uint8')."
-        )
-    if array.ndim not in (2, 3) or array.shape[2:] not in ((), (3,)):
-        raise UserError(f"A picture has the shape (H, W, 3) or (H, W), not {array.shape}.")
-    return array
-
-
-def _to_image(picture: Image.Image | np.ndarray) -> Image.Image:
-    if not isinstance(picture, Image.Image):
-        return Image.fromarray(require_uint8_picture(picture)).convert("RGB")
-    upright = ImageOps.exif_transpose(picture)
-    if upright.mode.startswith(("I", "F")):
-        return eight_bit(np.asarray(upright))
-    return upright.convert("RGB")
-
-
-@contextmanager
-def _refusing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Unusable as reason:
-        raise UserError(f"{name} cannot be used: {reason}.") from None

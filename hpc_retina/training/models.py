@@ -21,8 +21,16 @@ def save_model(run: Path, model: Model) -> None:
     write_tensors(run / MODEL, "model", model.state_dict(), header)
 
 
-def load_model(run: str | Path, plugin: str | Path | Sequence[str | Path] = ()) -> Model:
+def load_model(run: str | Path, plugin: str | Path | Sequence[str | Path] = ()) -> Any:
     """The model of a run, `builtin:NAME` or a `model.safetensors`: on the CPU, in eval mode.
+
+    It is a torch module with one of these calls, so its type is known only once it is loaded:
+
+        model.grade(picture)     a grader: each class's probability
+        model.enhance(picture)   an enhancer: a uint8 array of the picture's size
+        model.segment(picture)   a segmenter: a bool array for each mask
+        model.segment(scans)     a layer model: boundaries and flags
+        model.sample(numbers)    a generative model: uint8 pictures
 
     `plugin` is the file that declares the model's method, if that is not built in or installed.
     """

@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from hpc_retina.errors import UserError
 from hpc_retina.nn.attention import ChannelAttention
 from hpc_retina.tasks.enhancement.inference import apply_correction, enhance_in_place
-from hpc_retina.tasks.source_photograph import Picture, SourcePhotograph
+from hpc_retina.tasks.python_inputs import Picture, require_unit_images
+from hpc_retina.tasks.source_photograph import SourcePhotograph
 from hpc_retina.training.devices import channels_last
 from hpc_retina.training.method import Model
 from hpc_retina.training.precision import mixed_precision
@@ -118,6 +119,8 @@ class Enhancer(Model):
 
     def forward(self, images: Tensor, mask: Tensor) -> Tensor:
         """The enhanced images without safeguards, for training."""
+        if not self.training:
+            require_unit_images(images, "model.enhance(picture)")
         return apply_correction(images, mask, *self.correction(images, mask))
 
 

@@ -13,7 +13,6 @@ from hpc_retina.builtin import display_name
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import METRICS, REPORT, TableJob, write_rows
 from hpc_retina.errors import UserError
-from hpc_retina.ingest.archives import Unusable
 from hpc_retina.ingest.fundus.reading import read_photograph
 from hpc_retina.ingest.sources import Reader
 from hpc_retina.store.formats import write_versioned
@@ -22,7 +21,7 @@ from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.shards import open_shard, read_columns
 from hpc_retina.store.tables import PREDICTED, labelled, write_csv
-from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs, read_batches
+from hpc_retina.tasks.apply import AppliesRun, Batch, Outputs, PredictedSetJob, read_batches
 from hpc_retina.tasks.comparison.results import SCORED
 from hpc_retina.tasks.files import FilesJob, Row
 from hpc_retina.tasks.grading.config import GradeSettings
@@ -34,7 +33,6 @@ from hpc_retina.tasks.source_photograph import SourceFile, SourcePhotograph
 GRADES = "grades.csv"
 _IDENTIFYING = ("id", "patient", "patient_known", "fingerprint", "split")
 _BATCH = 16
-_MAX_ENLARGEMENT = 1.5
 
 
 def grade(run: str | Path, **options: Any) -> Path:
@@ -121,12 +119,10 @@ class GradeJob(_GradesSet, TableJob):
 
 
 @dataclass
-class GradedSetJob(_GradesSet, DerivedSetJob):
+class GradedSetJob(_GradesSet, PredictedSetJob[Grader]):
     """Also copies the set, with the columns `predicted_<target>` and `predicted_<target>_p_*`."""
 
     options: GradeSettings
-
-    changes_images = False
 
     @property
     def _columns(self) -> dict[str, str]:
@@ -173,12 +169,7 @@ class GradeFilesJob(FilesJob[Grader]):
 
     def process(self, photo: SourceFile) -> Row:
         model = self.model_on_device
-        if photo.field_width * _MAX_ENLARGEMENT < model.size:
-            raise Unusable(
-                f"its retina is only {photo.field_width:.0f} px wide, and the grader needs about "
-                f"{model.size}"
-            )
-        image, fov = photo.crop(model.size)
+        image, fov = model.crop(photo)
         row: dict[Any, Any] = _grades(model, [image], [fov]).to_dict("records")[0]
         name = model.class_names[model.classes.index(row["predicted"])]
         return {"predicted": row["predicted"], "predicted_name": name, **row}

@@ -11,16 +11,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpc_retina.errors import UserError
+from hpc_retina.ingest.archives import Unusable
 from hpc_retina.nn.attention import ChannelAttention
 from hpc_retina.nn.dinov2 import Dinov2
 from hpc_retina.nn.filters import fine_detail
 from hpc_retina.store.resampling import resize_photograph
 from hpc_retina.store.tables import class_name
-from hpc_retina.tasks.source_photograph import Picture, SourcePhotograph, require_uint8_picture
+from hpc_retina.tasks.python_inputs import Picture, require_set_images, require_unit_images
+from hpc_retina.tasks.source_photograph import SourcePhotograph
 from hpc_retina.training.classes import Label
 from hpc_retina.training.devices import channels_last, to_unit
 from hpc_retina.training.method import Model
 from hpc_retina.training.precision import FLOAT32, Precision, feature_precision, mixed_precision
+
+_MAX_ENLARGEMENT = 1.5
+"""An image that is enlarged more looks blurred, and would be graded as such."""
 
 
 class Grader(Model):
@@ -42,25 +47,35 @@ class Grader(Model):
 
     def forward(self, images: Tensor) -> Tensor:
         """The (N, classes) logits."""
+        if not self.training:
+            require_unit_images(images, "model.grade(picture)")
         logits: Tensor = self.head(self.features(images))
         return logits
 
     def grade(self, picture: Picture) -> dict[str, float]:
         """Each class's probability for a camera's photograph: a path, PIL image or uint8 array."""
-        image, _ = SourcePhotograph.of(picture, self.size).crop(self.size)
-        return dict(zip(self.class_names, self.probabilities([image])[0].tolist(), strict=True))
+        try:
+            image, fov = self.crop(SourcePhotograph.of(picture, self.size))
+        except Unusable as reason:
+            raise UserError(f"The picture cannot be graded: {reason}.") from None
+        (probabilities,) = self.probabilities([image], [fov])
+        return dict(zip(self.class_names, probabilities.tolist(), strict=True))
+
+    def crop(self, photo: SourcePhotograph) -> tuple[np.ndarray, np.ndarray]:
+        """The square that is graded, and its field of view. A small photograph is `Unusable`."""
+        if photo.field_width * _MAX_ENLARGEMENT < self.size:
+            raise Unusable(
+                f"its retina is only {photo.field_width:.0f} px wide, and the grader needs about "
+                f"{self.size}"
+            )
+        return photo.crop(self.size)
 
     @torch.no_grad()
     def probabilities(
         self, pictures: Sequence[np.ndarray], fields: Sequence[np.ndarray] | None = None
     ) -> np.ndarray:
         """(N, classes), for a set's uint8 (S, S, 3) images and their bool (S, S) fields of view."""
-        for picture in map(require_uint8_picture, pictures):
-            if picture.shape != (len(picture), len(picture), 3):
-                raise UserError(
-                    f"A set's image has the shape (S, S, 3), not {picture.shape}.\n"
-                    "For a camera's photograph, call model.grade(picture)."
-                )
+        require_set_images(pictures, fields, "model.grade(picture)")
         if fields is None:  # a set's images are black outside their fields
             fields = [ndimage.binary_fill_holes(picture.any(axis=2)) for picture in pictures]
         pairs = zip(pictures, fields, strict=True)

@@ -12,6 +12,8 @@ from hpc_retina.metrics.segmentation import LEVELS, POSITIVE_FROM
 from hpc_retina.nn.filters import field_smooth, shrink
 from hpc_retina.nn.unet import UNet, level_channels
 from hpc_retina.store.resampling import resize_mask, resize_photograph
+from hpc_retina.tasks.python_inputs import Picture, require_set_images
+from hpc_retina.tasks.source_photograph import SourcePhotograph
 from hpc_retina.training.method import Model
 
 _DARK_LEVEL = 8
@@ -112,6 +114,7 @@ class Segmenter(Model):
         The masks are uint8 (N, S, S) probabilities, rescaled so that the threshold lies at 128.
         The network runs at the model's own size, whatever S is.
         """
+        require_set_images(images, fields, "model.segment(picture)")
         pixels = _GPU_BATCH_PIXELS if self.device.type == "cuda" else _CPU_BATCH_PIXELS
         count = max(1, pixels // max(self.size, images.shape[1]) ** 2)
         predictions = {name: np.empty(fields.shape, np.uint8) for name in self.masks}
@@ -144,6 +147,21 @@ class Segmenter(Model):
             return self.forward(contrast).sigmoid()
         views = [self.forward(contrast.flip(axes)).sigmoid().flip(axes) for axes in _FLIPS]
         return torch.stack(views).mean(0)
+
+    def segment(self, picture: Picture) -> dict[str, np.ndarray]:
+        """Segment a path, a PIL image or a uint8 array of any size, as `segment --files` does.
+
+        Returns each mask as a bool (H, W) array, upright.
+        """
+        photo = SourcePhotograph.of(picture)
+        predictions = self.predict_crop(photo)
+        return {name: photo.mask_on_source(levels) for name, levels in predictions.items()}
+
+    def predict_crop(self, photo: SourcePhotograph) -> dict[str, np.ndarray]:
+        """What `predict` gives for the photograph's square at the model's size."""
+        image, field = photo.crop(self.size)
+        predictions = self.predict(image[None], field[None])
+        return {name: levels for name, (levels,) in predictions.items()}
 
 
 def to_levels(probabilities: Tensor, threshold: Tensor | float, fields: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from hpc_retina.metrics.leakage import run_notes
 from hpc_retina.registry import method_names, method_spec, resolve
 from hpc_retina.store.formats import read_versioned
 from hpc_retina.store.manifests import SET, read_recipe
-from hpc_retina.tasks.apply import AppliesRun, Batch, DerivedSetJob, Outputs
+from hpc_retina.tasks.apply import Batch, Outputs, PredictedSetJob
 from hpc_retina.tasks.files import FilesJob, Row
 from hpc_retina.tasks.segmentation.config import SEEN_BY_SEGMENTER, SegmentSettings
 from hpc_retina.tasks.segmentation.model import Segmenter
@@ -41,14 +41,13 @@ def _is_for_oct(run: Path, data: Path) -> bool:
 
 
 @dataclass
-class SegmentPhotographsJob(AppliesRun[Segmenter], DerivedSetJob):
+class SegmentPhotographsJob(PredictedSetJob[Segmenter]):
     """Adds a model's masks to a set of photographs, beside any that another model predicted."""
 
     options: SegmentSettings
 
     command = "segment"
     capability = Segmenter
-    changes_images = False
     batch_pixels = 2**21
 
     def settings(self) -> dict[str, Any]:
@@ -91,8 +90,6 @@ class SegmentFilesJob(FilesJob[Segmenter]):
         return _MASK_BYTES * len(self.model.masks)
 
     def process(self, photo: SourceFile) -> Row:
-        model = self.model_on_device
-        image, field = photo.crop(model.size)
-        for name, (levels,) in model.predict(image[None], field[None]).items():
+        for name, levels in self.model_on_device.predict_crop(photo).items():
             photo.write_mask(name, levels)
         return {}
