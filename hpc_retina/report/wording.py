@@ -35,7 +35,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def number(value: float | None, digits: int = 3, sign: str = "") -> str:
-    return "undefined" if value is None else f"{value:{sign}.{digits}f}"
+    return "undefined" if value is None else f"{value:{sign}z.{digits}f}"
 
 
 def interval(estimate: Estimate, digits: int = 3, sign: str = "") -> str:

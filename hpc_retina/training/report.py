@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from hpc_retina.config.meanings import Meaning, Meanings
+from hpc_retina.config.meanings import Meaning, Meanings, meaning_of
 from hpc_retina.registry import method_spec
 from hpc_retina.report.page import figure_uri, png_uri, write_page
 from hpc_retina.report.wording import title
@@ -43,11 +43,11 @@ def write_training_report(run: Path, facts: Mapping[str, Any], caption: str) -> 
     others = [images for images in grids if images != kept]
     others = others[:: math.ceil(len(others) / _EARLIER_GRIDS) or 1]
     names = list(dict.fromkeys(name.removeprefix("val_") for name in metrics.columns))
-    names.sort(key=lambda name: (name == "images_per_second", name.endswith("_grad_norm")))
+    names.sort(key=lambda n: (f"val_{n}" not in metrics, bool(meaning_of(_LOOP_MEANINGS, n))))
     write_page(
         run / REPORT,
         "training/report.html",
-        title=f"{facts['method']}: {run.name}",
+        title=f"Training of {facts['method']}: {run.name}",
         facts=facts,
         caption=caption,
         settings=_readable(facts["recipe"]["settings"]),
@@ -75,24 +75,23 @@ def _readable(settings: Mapping[str, Any]) -> dict[str, str]:
 def _curves(metrics: pd.DataFrame, names: Sequence[str], kept: int) -> Figure:
     """A panel for each measure, with its training and validation curves together."""
     rows = math.ceil(len(names) / _COLUMNS)
-    figure = Figure(figsize=(10, 2.5 * rows))
+    figure = Figure(figsize=(10, 2.1 * rows))
     # Fixed margins, since a layout engine takes longer than the drawing itself.
-    figure.subplots_adjust(0.08, 0.2 / rows, 0.98, 1 - 0.13 / rows, wspace=0.33, hspace=0.55)
+    figure.subplots_adjust(0.08, 0.24 / rows, 0.98, 1 - 0.15 / rows, wspace=0.33, hspace=0.7)
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, _COLUMNS, index)
         if name in metrics:
-            axes.plot(metrics[name].dropna(), color="#0072b2", linewidth=0.8, label="train")
+            axes.plot(metrics[name].dropna(), color="#0072b2", linewidth=0.8)
         if f"val_{name}" in metrics:
-            axes.plot(metrics[f"val_{name}"].dropna(), ".-", color="#d55e00", label="val")
+            axes.plot(metrics[f"val_{name}"].dropna(), ".-", color="#d55e00")
         values = metrics.filter(items=[name, f"val_{name}"]).to_numpy().ravel()
         values = values[~pd.isna(values)]
         if values.min() > 0 and values.max() > 50 * pd.Series(values).median():
             axes.set_yscale("log")  # one early spike would flatten the rest
         axes.axvline(kept, color="grey", linestyle=":")
         axes.set_title(title(name), y=1, fontsize="medium")
-        axes.set_xlabel("images seen")
+        axes.set(xlabel="images seen", xlim=(0, 1.03 * metrics.index.max()))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize="small")
     return figure

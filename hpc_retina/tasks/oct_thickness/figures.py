@@ -38,16 +38,16 @@ def _grid_lines() -> list[np.ndarray]:
 
 def mean_maps(layers: Mapping[str, Moments], unit: str) -> Figure:
     """The cohort's mean map of each layer, under the ETDRS grid."""
-    figure, panels = _panels(len(layers), 4, (2.7, 2.4))
+    figure, panels = _panels(len(layers), 4, (2.7, 2.3))
     edge = RADII_UM[-1] + MAP_STEP_UM / 2
     for axes, (layer, moments) in zip(panels, layers.items(), strict=True):
         shown = axes.imshow(moments.mean, extent=(-edge, edge, -edge, edge))
         for line in _grid_lines():
             axes.plot(*line, "white", linewidth=0.6)
-        axes.set_title(f"{layer} (n = {moments.count.max():.0f})", fontsize=9, parse_math=False)
+        axes.set_title(f"{layer}\n(n = {moments.count.max():.0f})", fontsize=9, parse_math=False)
         axes.set_xticks([-RADII_UM[-1], RADII_UM[-1]], ["T", "N"])
         axes.set_yticks([-RADII_UM[-1], RADII_UM[-1]], ["I", "S"])
-        figure.colorbar(shown, label=UNITS[unit], shrink=0.8)
+        figure.colorbar(shown, label=UNITS[unit], shrink=0.7, format="{x:.4g}")
     return figure
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpc_retina.report.page import figure_uri, photograph_uri, write_page
-from hpc_retina.report.wording import interval
+from hpc_retina.report.wording import counted, interval
 from hpc_retina.store.pictures import line_colour, overlay
 from hpc_retina.store.volumes import Volume
 from hpc_retina.tasks.oct_thickness import figures
@@ -100,7 +100,8 @@ def summary_lines(
 ) -> list[str]:
     """The sentences that the command prints. `authors` are the values of the set's `drawn_by`."""
     counts = facts["counts"]
-    lines = [f"Measured {counts['volumes']:,} volumes with {counts['scans']:,} B-scans."]
+    volumes, scans = counted(counts["volumes"], "volume"), counted(counts["scans"], "B-scan")
+    lines = [f"Measured {volumes} with {scans}."]
     if "scanner" in authors:
         fate = "They are measured all the same" if keep_flagged else "Those stretches are left out"
         lines.append(
@@ -124,7 +125,7 @@ def _error_sentence(comparison: str, volumes: int, errors: Mapping[str, Any]) ->
     sentence = f"Mean unsigned error, {comparison}, in {volumes:,} of the volumes: "
     sentence += f"{interval(errors['unsigned_px'], 2)} px"
     if "unsigned_um" in errors:
-        sentence += f", or {interval(errors['unsigned_um'], 1)} um"
+        sentence += f", or {interval(errors['unsigned_um'], 1)} µm"
     if missed := errors["missed"]["value"]:
         sentence += f". It omits the {missed:.1%} of labelled points that have no line"
     return sentence + "."

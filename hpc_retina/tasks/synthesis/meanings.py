@@ -71,11 +71,11 @@ ASSESSMENT: Meanings = {
         "How fully the vessels fill the field: 1 is a line, and 2 an area.", _LIKE_REAL
     ),
     "*_similarity": Meaning(
-        "The mean cosine between two images' red, green and blue values of this statistic.",
+        "The mean cosine between two images' red, green and blue values of the statistic.",
         "It is near 1 even for poor images, so only a value below that for real images says much.",
     ),
     "*_distance": Meaning(
-        "The Wasserstein-1 distance between the two sets' values of this statistic, averaged over "
+        "The Wasserstein-1 distance between the two sets' values of the statistic, averaged over "
         "red, green and blue.",
         "Lower is better, down to the value for real images.",
     ),

@@ -56,6 +56,7 @@ def write_synthesis_report(
         facts=facts,
         floor=FLOOR,
         meanings=ASSESSMENT,
+        colour_measures=[f"{s}_{kind}" for kind in ("similarity", "distance") for s in STATISTICS],
         verdicts=synthesis_verdicts(facts),
         grids={
             name: picture_uri(grid_of([thumbnail(p, _PICTURE_PX) for p in ps], _GRID_COLUMNS))
