@@ -127,5 +127,12 @@ class FlowMatching(api.SynthesisMethod[FlowConfig]):
 
 
 FLOW = api.MethodSpec(
-    "flow", FlowConfig, FlowMatching, {"distance": api.SYNTHESIS_OBJECTIVES["distance"]}
+    "flow",
+    FlowConfig,
+    FlowMatching,
+    {"distance": api.SYNTHESIS_OBJECTIVES["distance"]},
+    meanings={
+        **api.SYNTHESIS_MEANINGS,
+        "loss": api.Meaning("The error of the predicted velocity.", "It should level off."),
+    },
 )
