@@ -1,6 +1,7 @@
 """Random flips, crops and rotations, on the device."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ def diff_augment(planes: Tensor, strength: float, draws: Tensor) -> Tensor:
     """Differentiable augmentation (Zhao et al. 2020) of planes whose first three are colour.
 
     Brightness, saturation, a shift of up to an eighth and a cut-out, all scaled by `strength` and
-    chosen by (N, DISTURBANCES) uniform `draws`.
+    chosen by (N, DIFF_AUGMENT_DRAWS) uniform `draws`.
     """
     if not strength:
         return planes
@@ -44,9 +45,26 @@ def diff_augment(planes: Tensor, strength: float, draws: Tensor) -> Tensor:
     grey = colour.mean(1, True)
     colour = grey + (colour - grey) * (1 + strength * (saturation - 0.5))
     colour = colour + strength * (brightness - 0.5) * rest[:, -1:]
+    shifts = ((2 * shifts[:, :, 0, 0] - 1) * strength * side / 8).round().long()
+    planes = _Shift.apply(torch.cat([colour, rest], dim=1), shifts, math.ceil(strength * side / 8))
     axis = torch.arange(side, device=planes.device)
-    shifts = ((2 * shifts - 1) * strength * side / 8).round()
-    down, across = (axis[:, None] == axis + shifts).float().chunk(2, dim=1)
-    planes = down @ torch.cat([colour, rest], dim=1) @ across
     rows, columns = ((axis - side * cut[..., 0]).abs() < strength * side / 5).unbind(1)
-    return planes * ~(rows[:, None, :, None] & columns[:, None, None, :])
+    return planes * (~(rows[:, None, :, None] & columns[:, None, None, :])).to(planes.dtype)
+
+
+class _Shift(torch.autograd.Function):
+    """Moves each of (N, C, S, S) down and to the left by its (N, 2) `shifts`, up to `reach`.
+
+    Zeros come in. The gradient is the opposite shift, which is far quicker than indexing's own.
+    """
+
+    @staticmethod
+    def forward(context: Any, planes: Tensor, shifts: Tensor, reach: int) -> Tensor:
+        context.shifts, context.reach, side = shifts, reach, planes.shape[-1]
+        windows = F.pad(planes, [reach] * 4).unfold(2, side, 1).unfold(3, side, 1)
+        images = torch.arange(len(planes), device=planes.device)
+        return windows[images, :, reach - shifts[:, 0], reach + shifts[:, 1]]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _Shift.apply(gradients[0], -context.shifts, context.reach), None, None

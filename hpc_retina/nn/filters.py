@@ -1,11 +1,12 @@
 """Separable filters on square (..., S, S) planes, each as two matrix products.
 
 At training sizes this is several times quicker than convolving or interpolating a few channels,
-above all in the backward pass.
+above all in the backward pass. Only a CPU's blur of large planes is a convolution.
 """
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,16 @@ from torch.nn import functional as F
 
 from hpc_retina.store.pictures import resize
 
+_MIN_CONVOLVED_SIDE = 128
+"""From here on, a CPU spends most of a blur's matrix product on zeros."""
+
 
 def smooth(planes: Tensor, sigma: float) -> Tensor:
     """Gaussian blur, with `sigma` in pixels and zeros beyond the frame."""
+    side = planes.shape[-1]
+    if planes.is_cpu and planes.dtype == torch.float32 and side >= _MIN_CONVOLVED_SIDE:
+        blurred: Tensor = _SymmetricFilter.apply(planes, _gaussian_taps(side, sigma))
+        return blurred
     return _apply(planes, _gaussian, sigma)
 
 
@@ -79,6 +87,33 @@ def _gaussian(side: int, sigma: float) -> Tensor:
     distance = (torch.arange(side) - torch.arange(side)[:, None]).abs()
     bell = torch.exp(-0.5 * (distance / sigma).square()) * (distance <= 3 * sigma)
     return bell / bell[side // 2].sum()
+
+
+@lru_cache(maxsize=64)
+def _gaussian_taps(side: int, sigma: float) -> Tensor:
+    """The weights of `_gaussian` from one end of its bell to the other."""
+    reach = min(int(3 * sigma), side - 1)
+    weights = _gaussian(side, sigma)[0, : reach + 1]
+    return torch.cat([weights[1:].flip(0), weights])
+
+
+class _SymmetricFilter(torch.autograd.Function):
+    """Filters down and across with symmetric taps. That is its own adjoint, to any order."""
+
+    @staticmethod
+    def forward(context: Any, planes: Tensor, taps: Tensor) -> Tensor:
+        context.taps, side = taps, planes.shape[-1]
+        weight, filtered = taps.expand(side, 1, 1, -1), planes.reshape(-1, side, side)
+        for _ in range(2):
+            # With columns as channels, this is the layout in which depthwise convolution is fast.
+            columns = filtered.unsqueeze(2).contiguous(memory_format=torch.channels_last)
+            filtered = F.conv2d(columns, weight, padding=(0, len(taps) // 2), groups=side)
+            filtered = filtered[:, :, 0].mT
+        return filtered.reshape(planes.shape).detach()  # not a view, so it may be changed in place
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _SymmetricFilter.apply(gradients[0], context.taps), None
 
 
 def _averaging(side: int, new_side: int) -> Tensor:

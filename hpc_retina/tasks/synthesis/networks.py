@@ -59,9 +59,9 @@ class Layout(NamedTuple):
     def disc_heatmaps(self, side: int) -> Tensor:
         """(N, 2, side, side): a narrow and a wide Gaussian around the optic disc."""
         axis = (torch.arange(side, device=self.disc.device) + 0.5) / side - 0.5
-        down, across = (axis - self.disc[..., None]).square().unbind(1)
-        squares = down[:, :, None] + across[:, None, :]
-        return torch.stack([(squares / (-2 * sigma**2)).exp() for sigma in _HEATMAP_SIGMAS], dim=1)
+        squares = (axis - self.disc[..., None]).square()
+        bells = torch.stack([(squares / (-2 * sigma**2)).exp() for sigma in _HEATMAP_SIGMAS], dim=2)
+        return bells[:, 0, :, :, None] * bells[:, 1, :, None, :]
 
 
 def view(images: Tensor, layout: Layout, detail_gain: float) -> Tensor:
@@ -149,8 +149,8 @@ class RetinaDecoder(GenerativeModel):
         code = torch.cat([latent, self.embedding(layout.labels), given], dim=1)
         colour, detail = self._convolve(code, layout)
         colour = stretch((colour + self.tint(code)[..., None, None]) / 2, self.size).sigmoid()
-        detail = F.pixel_shuffle(detail, 2)[..., : self.size, : self.size]
-        return colour * torch.einsum("nkhw,kc->nchw", detail, self.detail_colours).exp()
+        detail = F.pixel_shuffle(detail.contiguous(), 2)[..., : self.size, : self.size]
+        return colour * (self.detail_colours.T @ detail.flatten(2)).view_as(colour).exp()
 
     @mixed_precision
     def _convolve(self, code: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
