@@ -1,13 +1,13 @@
 """Rows of one or more sets, read at one size."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from hpc_retina.config.masks import MaskKind, kind_by_name, mask_kinds
-from hpc_retina.store.resampling import resize_mask, resize_photograph
+from hpc_retina.store.resampling import resize_mask, resized_field
 from hpc_retina.store.sets import SHUFFLED_SHARDS, ImageSet
 from hpc_retina.store.tables import UNKNOWN
 
@@ -24,6 +24,8 @@ class ImageDataset:
     """A row for each image, numbered from 0. `input` says which set it is from, counting from 1."""
     places: np.ndarray
     """(N, 2): each row's set and its position there."""
+    _last_fields: dict[tuple[ImageSet, int], np.ndarray] = field(default_factory=dict, init=False)
+    """The fields of view that the last `pictures` resized, which `masks` usually wants next."""
 
     @classmethod
     def of(cls, sets: Sequence[ImageSet], size: int) -> "ImageDataset":
@@ -58,6 +60,7 @@ class ImageDataset:
 
     def pictures(self, rows: Iterable[int]) -> np.ndarray:
         """The photographs, uint8 (N, size, size, 3)."""
+        self._last_fields.clear()
         return self._stack(self._picture, rows)
 
     def images(self, rows: Iterable[int]) -> np.ndarray:
@@ -66,8 +69,7 @@ class ImageDataset:
 
     def masks(self, rows: Iterable[int]) -> np.ndarray:
         """Fields of view, bool (N, 1, size, size)."""
-        fields = self._stack(lambda images, at: resize_mask(images.mask(at), self.size), rows)
-        return fields[:, None]
+        return self._stack(self._field, rows)[:, None]
 
     def has_annotation(self, name: str) -> np.ndarray:
         """For each row, whether it has the mask `name`.
@@ -105,7 +107,13 @@ class ImageDataset:
     def _picture(self, images: ImageSet, position: int) -> np.ndarray:
         if images.size == self.size:
             return images.image(position)
-        return resize_photograph(images.image(position), images.mask(position), self.size)
+        resized = resized_field(images.mask(position), self.size)
+        self._last_fields[images, position] = resized.inside
+        return resized.resize(images.image(position))
+
+    def _field(self, images: ImageSet, position: int) -> np.ndarray:
+        known = self._last_fields.get((images, position))
+        return resize_mask(images.mask(position), self.size) if known is None else known
 
     def _stack(
         self, read: Callable[[ImageSet, int], np.ndarray], rows: Iterable[int]

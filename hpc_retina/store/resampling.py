@@ -1,5 +1,8 @@
 """Resizing stored photographs and masks so that they equal what `ingest` stores at that size."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import numpy as np
 from PIL import Image
 from scipy import ndimage
@@ -10,6 +13,7 @@ Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
 
 _HALF = 127
+_NEIGHBOURS = np.indices((3, 3)).reshape(2, 9, 1) - 1
 _TRIMMED_SHARE = 0.0013
 """Of a stored square's side: about how far the lit retina reached beyond its field of view."""
 
@@ -20,25 +24,48 @@ def resize_photograph(image: np.ndarray, fov: np.ndarray, size: int) -> np.ndarr
     A plain resize blurs and darkens the rim of the field, which `ingest` leaves sharp. A model
     notices that, and its answer would depend on the size at which a photograph was stored.
     """
-    if len(image) == size:
-        return image
-    inside = resize_mask(fov, size)
-    pixels = _lanczos(image, size) * inside.repeat(3).reshape(size, size, 3)
+    return image if len(image) == size else resized_field(fov, size).resize(image)
+
+
+class ResizedField(NamedTuple):
+    """A field of view at another size, and the correction of its rim."""
+
+    inside: np.ndarray
+    """bool (size, size). It is shared, so copy it before changing it."""
+    rim: np.ndarray
+    """(3, N) positions in the flattened picture."""
+    gains: np.ndarray
+
+    def resize(self, image: np.ndarray) -> np.ndarray:
+        """A photograph with this field, at the field's size."""
+        pixels = _lanczos(image, len(self.inside))
+        pixels.view("V3")[..., 0][~self.inside] = bytes(3)
+        pixels.put(self.rim, np.minimum(255, pixels.take(self.rim) * self.gains + 0.5))
+        return pixels
+
+
+def resized_field(fov: np.ndarray, size: int) -> ResizedField:
+    return _resized_field(np.packbits(fov).tobytes(), len(fov), size)
+
+
+@lru_cache(maxsize=256)
+def _resized_field(packed_fov: bytes, side: int, size: int) -> ResizedField:
+    """Kept, since it costs twice as much as resizing a picture, and a camera gives few fields."""
+    fov = np.unpackbits(np.frombuffer(packed_fov, np.uint8), count=side**2).reshape(side, side)
+    inside = resize_mask(fov.view(bool), size)
     # At ingest, rim pixels also had the light of the thin strip that was then trimmed away.
-    weight = _lanczos(fov.astype(np.uint8)[..., None] * np.uint8(255), size).ravel()
+    weight = _lanczos(fov[..., None] * np.uint8(255), size).ravel()
     rim = np.flatnonzero(inside.ravel() & (weight < 255))
-    covered = np.maximum(weight[rim, None] / 255, 0.25)
-    gain = np.minimum(1, covered + _TRIMMED_SHARE * size) / covered
-    flat = pixels.reshape(-1, 3)
-    flat[rim] = np.minimum(255, flat[rim] * gain + 0.5)
-    return pixels
+    covered = np.maximum(weight[rim] / 255, 0.25)
+    gains = np.minimum(1, covered + _TRIMMED_SHARE * size) / covered
+    return ResizedField(inside, 3 * rim + np.arange(3)[:, None], gains)
 
 
 def _lanczos(planes: np.ndarray, size: int) -> np.ndarray:
     """Resize uint8 (S, S, channels) with torch, which is eight times as fast as Pillow."""
     import torch
 
-    batch = torch.tensor(planes)[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(planes, requirements="CW"))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(batch, size, mode="lanczos", antialias=True)
     return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
 
@@ -55,9 +82,8 @@ def resize_mask(mask: np.ndarray, size: int, kind: MaskKind = "other") -> np.nda
     # Halving leaves many pixels exactly half covered. Taking them all would grow a broad shape,
     # so their neighbours decide.
     rows, columns = np.divmod(np.flatnonzero(resized & (coverage <= _HALF + 1)), size)
-    padded = np.pad(coverage, 1, mode="edge")
-    around = sum(padded[rows + y, columns + x].astype(int) for y in range(3) for x in range(3))
-    resized[rows, columns] = around >= 9 * _HALF
+    near_rows, near_columns = (_NEIGHBOURS + np.stack([rows, columns])[:, None]).clip(0, size - 1)
+    resized[rows, columns] = coverage[near_rows, near_columns].sum(0) >= 9 * _HALF
     return resized
 
 
@@ -77,12 +103,22 @@ def _shrinks(box: Box, size: tuple[int, int]) -> bool:
 
 def _coverage(mask: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
     """How much of each new pixel the mask covers, from 0 to 255."""
+    if box == (0, 0, *mask.shape[::-1]) == (0, 0, 2 * size[0], 2 * size[1]):
+        return _halved_coverage(mask)
     picture = Image.fromarray(mask.astype(np.uint8) * np.uint8(255))
     factor = picture.width // size[0]
     if box == (0, 0, *picture.size) == (0, 0, factor * size[0], factor * size[1]):
         return np.asarray(picture.reduce(factor))  # the same filter, and faster
     method = Image.Resampling.BOX if _shrinks(box, size) else Image.Resampling.BILINEAR
     return np.asarray(picture.resize(size, method, box))
+
+
+def _halved_coverage(mask: np.ndarray) -> np.ndarray:
+    """What Pillow's `reduce(2)` gives, several times as fast: training does it for every image."""
+    ones = np.ascontiguousarray(mask, bool).view(np.uint8)
+    pairs = (ones[::2] + ones[1::2]).view(np.uint16)
+    counts = (pairs & 255) + (pairs >> 8)
+    return np.asarray((counts * 255 + 2) >> 2, np.uint8)
 
 
 def _restore_lost_lesions(

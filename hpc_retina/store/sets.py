@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from isal import isal_zlib
 
 from hpc_retina.errors import UserError
 from hpc_retina.store.atomic import checksum, digest
@@ -37,8 +38,8 @@ _SCREENING_UNKNOWN = (
 )
 _PREVIEW_COUNT = 64
 _PREVIEW_PX = 160
-_READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError)
-"""What h5py raises for a damaged file."""
+_READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError, isal_zlib.error)
+"""What h5py and ISA-L raise for a damaged file."""
 _KINDS = {
     "images": ("fundus photographs", "every command but `train layers`"),
     "volumes": ("OCT scans", "`train layers`, `segment`, `assess` and `export`"),

@@ -257,7 +257,7 @@ class ShardReader:
 
     def __init__(self, path: Path, recorded: Mapping[str, Any]) -> None:
         self._path, self._file = path, open_shard(path)
-        self._arrays: dict[str, h5py.Dataset] = {}
+        self._arrays: dict[str, _ArrayReader] = {}
         self._checksums: dict[str, np.ndarray] = {}
         if "checksums_crc32" in recorded:
             checksums = self._file[CHECKSUMS]
@@ -270,8 +270,26 @@ class ShardReader:
 
     def read(self, array: str, row: int) -> np.ndarray:
         if array not in self._arrays:
-            self._arrays[array] = self._file[array]
-        pixels: np.ndarray = self._arrays[array][row]
+            self._arrays[array] = _ArrayReader(self._file[array])
+        pixels = self._arrays[array].read(row)
         if self._checksums and crc32(pixels.data) != self._checksums[array][row]:
             raise damaged(self._path, f"row {row} of {array} does not match its checksum")
+        return pixels
+
+
+class _ArrayReader:
+    """Reads a dataset's chunks directly, since HDF5's own gzip filter is eight times as slow."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self._dataset, self._shape = dataset.id, dataset.shape[1:]
+        self._gzip = dataset.compression is not None
+
+    def read(self, row: int) -> np.ndarray:
+        pixels, corner = np.empty(self._shape, np.uint8), (row, *[0] * len(self._shape))
+        flat = pixels.reshape(-1)
+        if self._gzip:
+            stored = self._dataset.read_direct_chunk(corner)[1]
+            flat[:] = np.frombuffer(isal_zlib.decompress(stored, bufsize=flat.size), np.uint8)
+        else:
+            self._dataset.read_direct_chunk(corner, out=flat)
         return pixels
