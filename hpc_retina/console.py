@@ -26,22 +26,28 @@ def format_bytes(count: float) -> str:
 @contextmanager
 def progress(unit: str, meter: Meter, interval_s: float = 0.5) -> Iterator[None]:
     """Show `meter` for as long as the block runs."""
+    display, pause_s = (_bar, interval_s) if sys.stdout.isatty() else (_lines, LOG_INTERVAL_S)
+    with display(unit) as show, polling(lambda: show(*meter()), lambda: pause_s):
+        yield
+
+
+@contextmanager
+def polling(poll: Callable[[], None], pause_s: Callable[[], float]) -> Iterator[None]:
+    """Call `poll` in a thread, after each pause, for as long as the block runs."""
     over = threading.Event()
 
-    def watch(show: Callable[[int, int], None], pause_s: float) -> None:
-        while not over.wait(pause_s):
+    def repeat() -> None:
+        while not over.wait(pause_s()):
             with suppress(OSError, UserError):  # such as an input that is not made yet
-                show(*meter())
+                poll()
 
-    display, pause_s = (_bar, interval_s) if sys.stdout.isatty() else (_lines, LOG_INTERVAL_S)
-    with display(unit) as show:
-        thread = threading.Thread(target=watch, args=(show, pause_s), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 
 @contextmanager

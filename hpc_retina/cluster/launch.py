@@ -62,7 +62,7 @@ def launch(job: Job) -> Path:
                 break
             say(f"Replacing {earlier.holder}, which waits for a job that has failed.")
             stop([earlier])
-        elif _start(job, recipe, profile, awaited, earlier):
+        elif _start(job, recipe, _request(job, profile), awaited, earlier):
             break
     return options.out
 
@@ -101,38 +101,37 @@ def _join(job: Job, attempt: Attempt) -> None:
 def _start(
     job: Job,
     recipe: Recipe,
-    profile: Profile | None,
+    request: Request | None,
     awaited: dict[Path, Attempt],
     earlier: Attempt | None,
 ) -> bool:
-    """Start a new attempt. False if another command started one first."""
+    """Start a new attempt, on Slurm if there is a `request`. False if another command started one first."""
     after = [attempt.job_ids[-1] for attempt in awaited.values()]
-    request = _request(job, profile) if profile else None
     workers = _workers(job, request, inputs_exist=not awaited)
     waiting = [f"The job will wait for {folder}, and check it then." for folder in awaited]
     say("\n".join(waiting or job.plan()))
-    if profile:
+    if request:
         from hpc_retina.cluster.slurm import submission  # only Slurm work needs submitit
     if job.options.dry_run:
         say(f"Dry run: nothing is written. Workers: {workers}.")
         if not awaited:
             say(_disk_estimate(job))
-        if profile and request:
-            say(submission.batch_scripts(job, profile, request, workers, after))
+        if request:
+            say(submission.batch_scripts(job, request, workers, after))
         return True
-    if profile:
+    if request:
         submission.check_slurm_is_here()
     attempt = Attempt.take(
         job.out,
         earlier,
-        job.command if profile else None,
+        job.command if request else None,
         distributed=isinstance(job, DistributedJob),
-        cluster=scheduler.site_config().get("ClusterName", "") if profile else "",
+        cluster=scheduler.site_config().get("ClusterName", "") if request else "",
         awaited={str(folder): attempt.path.name for folder, attempt in awaited.items()},
     )
     if attempt is None:
         return False
-    context = JobContext(attempt, workers, scratch=profile.scratch if profile else "")
+    context = JobContext(attempt, workers, scratch=request.profile.scratch if request else "")
     with context.ending_on_error():
         pin(job, recipe)
         job.prepare()
@@ -143,18 +142,20 @@ def _start(
             name = job_progress.KEPT if isinstance(job, ArrayJob) else "0"
             job_progress.Progress(job.unit, *job.progress()).write(job.out, name)
         versions.mention_changes(earlier, attempt)
-        if profile and request:
-            submission.submit(job, context, profile, request, after)
+        if request:
+            submission.submit(job, context, request, after)
         else:
             _run_here(context, job)
-    if profile:
+    if request:
         say(f"Submitted {attempt.holder}. Logs: {context.logs}")
         if job.options.wait:
             _follow(job, attempt)
     return True
 
 
-def _request(job: Job, profile: Profile) -> Request:
+def _request(job: Job, profile: Profile | None) -> Request | None:
+    if not profile:
+        return None
     if isinstance(job, DistributedJob):
         return distributed_request(profile)
     return task_request(profile) if job.uses_torch else cpu_request(profile)

@@ -1,14 +1,13 @@
 """How far each task has come, in small files that `status` reads without opening any data."""
 
 import shutil
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hpc_retina.console import Meter
+from hpc_retina.console import Meter, polling
 from hpc_retina.errors import UserError
 from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import JOB
@@ -56,32 +55,28 @@ def read_progress(out: Path, task: str = "[!.]*") -> list[Progress]:
 def reporting_progress(out: Path, task: int, unit: str, meter: Meter) -> Iterator[None]:
     """Keep this task's file up to date for as long as the block runs."""
     starts = sum(earlier.starts for earlier in read_progress(out, str(task))) + 1
-    progress, over = Progress(unit, *meter(), starts=starts), threading.Event()
+    progress = Progress(unit, *meter(), starts=starts)
     progress.write(out, str(task))
+    # The rate counts from the first progress, so that the start-up does not drag it down.
+    first: tuple[float, int] | None = None
+    began = time.monotonic()
 
     def update() -> None:
-        # The rate counts from the first progress, so that the start-up does not drag it down.
-        first: tuple[float, int] | None = None
-        began = time.monotonic()
-        while not over.wait(min(_LATER_S, _FIRST_S + (time.monotonic() - began) / 20)):
-            with suppress(OSError, UserError):
-                done, now = meter()[0], time.monotonic()
-                if done == progress.done:
-                    continue
-                if first and done > progress.done:
-                    progress.per_second = (done - first[1]) / (now - first[0])
-                else:  # also after a restart from an earlier checkpoint
-                    progress.per_second = max(done - progress.done, 0) / (now - began)
-                    first = now, done
-                progress.done = done
-                progress.write(out, str(task))
+        nonlocal first
+        done, now = meter()[0], time.monotonic()
+        if done == progress.done:
+            return
+        if first and done > progress.done:
+            progress.per_second = (done - first[1]) / (now - first[0])
+        else:  # also after a restart from an earlier checkpoint
+            progress.per_second = max(done - progress.done, 0) / (now - began)
+            first = now, done
+        progress.done = done
+        progress.write(out, str(task))
 
-    thread = threading.Thread(target=update, daemon=True)
-    thread.start()
     try:
-        yield
+        with polling(update, lambda: min(_LATER_S, _FIRST_S + (time.monotonic() - began) / 20)):
+            yield
     finally:
-        over.set()
-        thread.join()
         with suppress(OSError, UserError):
             Progress(unit, *meter(), starts=starts).write(out, str(task))

@@ -118,37 +118,33 @@ _REQUEUE_SCRIPT = [
 ]
 
 
-def batch_scripts(
-    job: Job, profile: Profile, request: Request, workers: int, after: list[str]
-) -> str:
+def batch_scripts(job: Job, request: Request, workers: int, after: list[str]) -> str:
     """What `submit` would hand to sbatch."""
     name, folder, paths = f"hpc-retina-{job.command}", job.out / JOB, _paths_of(job)
     main = _Executor(request, name, folder, after, paths)
     if isinstance(job, DistributedJob):
         return main.script()
     main.as_array(workers)
-    finaliser = _Executor(cpu_request(profile), name, folder, ["ARRAY_JOB_ID"], paths)
+    finaliser = _Executor(_finaliser_request(job, request), name, folder, ["ARRAY_JOB_ID"], paths)
     return f"{main.script()}\n# The finaliser, a second job:\n\n{finaliser.script()}"
 
 
-def submit(
-    job: Job, context: JobContext, profile: Profile, request: Request, after: list[str]
-) -> None:
+def submit(job: Job, context: JobContext, request: Request, after: list[str]) -> None:
     """Queue `job` behind the jobs `after`, and record its job ids in its attempt."""
     attempt, folder, paths = context.attempt, job.out / JOB, _paths_of(job)
     assert attempt.slurm_name
-    name = attempt.slurm_name = scheduler.name_on(profile.cluster, attempt.slurm_name)
+    name = attempt.slurm_name = scheduler.name_on(request.profile.cluster, attempt.slurm_name)
     attempt.save()
     _prepare(folder)
     main, as_job = _Executor(request, name, folder, after, paths), partial(_as_job, context)
     if isinstance(job, DistributedJob):
-        task = partial(run_distributed_on_slurm, context, _warning_s(profile))
+        task = partial(run_distributed_on_slurm, context, _warning_s(request.profile))
         job_ids = [main.submit_tasks([partial(as_job, task)])]
     else:
         tasks = [ArrayTask(context, number).run_in_array for number in range(context.workers)]
         job_ids = [main.submit_tasks([partial(as_job, task) for task in tasks])]
         try:
-            finaliser = _Executor(cpu_request(profile), name, folder, job_ids, paths)
+            finaliser = _Executor(_finaliser_request(job, request), name, folder, job_ids, paths)
             job_ids.append(
                 finaliser.submit_tasks([partial(as_job, partial(finalise_in_job, context))])
             )
@@ -156,6 +152,11 @@ def submit(
             scheduler.cancel(name)  # nothing would ever finish the folder
             raise
     attempt.record_jobs(job_ids)
+
+
+def _finaliser_request(job: Job, request: Request) -> Request:
+    """One core, which is what the tasks of an array without torch have already."""
+    return cpu_request(request.profile) if job.uses_torch else request
 
 
 def submit_function(
