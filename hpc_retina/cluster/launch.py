@@ -105,7 +105,7 @@ def _start(
     awaited: dict[Path, Attempt],
     earlier: Attempt | None,
 ) -> bool:
-    """Start a new attempt, on Slurm if there is a `request`. False if another command started one first."""
+    """Start a new attempt, here or on Slurm. False if another command started one first."""
     after = [attempt.job_ids[-1] for attempt in awaited.values()]
     workers = _workers(job, request, inputs_exist=not awaited)
     waiting = [f"The job will wait for {folder}, and check it then." for folder in awaited]

@@ -1,17 +1,22 @@
 """Data parallelism: each worker's share of a batch, the all-reduce, and the process group."""
 
+import io
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from hpc_retina.store.atomic import atomic_write, digest, has_appeared
+
+T = TypeVar("T")
 
 _POLL_S = 0.05
 
@@ -42,13 +47,35 @@ class DistributedContext:
         One flat all-reduce serves any step, including gradient penalties and several optimisers,
         which DistributedDataParallel (DDP) gets wrong in some configurations.
         """
-        if self.world_size == 1 or not tensors:
-            return
+        if self.world_size > 1 and tensors:
+            self.start_all_reduce_mean(tensors, batch_size)()
+
+    def start_all_reduce_mean(
+        self, tensors: Sequence[Tensor], batch_size: int
+    ) -> Callable[[], None]:
+        """Begin `all_reduce_mean` in the background. Call the result to finish it."""
         share = self.share(batch_size)
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        dist.all_reduce(flat.mul_((share.stop - share.start) / batch_size))
-        parts = flat.split([tensor.numel() for tensor in tensors])
-        torch._foreach_copy_(list(tensors), list(map(Tensor.view_as, parts, tensors)))
+        work = dist.all_reduce(flat.mul_((share.stop - share.start) / batch_size), async_op=True)
+
+        def finish() -> None:
+            work.wait()
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            torch._foreach_copy_(list(tensors), list(map(Tensor.view_as, parts, tensors)))
+
+        return finish
+
+    def map(self, function: Callable[[T], np.ndarray], items: Sequence[T]) -> list[np.ndarray]:
+        """`function` of each item, with the items divided among the workers.
+
+        Every worker must call this with the same items, and each gets all of the results.
+        """
+        results = [function(item) for item in items[self.share(len(items))]]
+        if self.world_size == 1:
+            return results
+        np.savez(packed := io.BytesIO(), *results, allow_pickle=False)
+        archives = (np.load(io.BytesIO(data)) for data in self._all_gather(packed.getvalue()))
+        return [array for archive in archives for array in archive.values()]
 
     def broadcast(self, value: int) -> int:
         """Rank 0's `value`. It travels between CPUs, so it does not wait for a GPU."""
@@ -72,16 +99,20 @@ class DistributedContext:
         return dict(zip(names, (sums / counts).tolist(), strict=True))
 
     def _all_names(self, names: set[str]) -> list[str]:
-        """The union of every worker's `names`. They travel as text, so nothing is unpickled."""
         if self.world_size == 1:
             return sorted(names)
-        text = "\n".join(names).encode()
-        longest = torch.tensor(len(text) + 1)
-        dist.all_reduce(longest, dist.ReduceOp.MAX)
-        padded = torch.tensor(list(text.ljust(int(longest), b"\n")), dtype=torch.uint8)
+        texts = self._all_gather("\n".join(names).encode())
+        return sorted({name for text in texts for name in text.decode().splitlines()})
+
+    def _all_gather(self, data: bytes) -> list[bytes]:
+        """Every worker's `data`. torch's `all_gather_object` would unpickle what arrives."""
+        lengths = torch.zeros(self.world_size, dtype=torch.long)
+        lengths[self.rank] = len(data)
+        dist.all_reduce(lengths)
+        padded = torch.frombuffer(bytearray(data.ljust(int(lengths.max()) + 1)), dtype=torch.uint8)
         gathered = [torch.empty_like(padded) for _ in range(self.world_size)]
         dist.all_gather(gathered, padded)
-        return sorted(set(torch.cat(gathered).numpy().tobytes().decode().splitlines()) - {""})
+        return [part[:n].numpy().tobytes() for part, n in zip(gathered, lengths, strict=True)]
 
 
 @contextmanager

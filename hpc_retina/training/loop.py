@@ -88,6 +88,7 @@ class TrainingLoop:
     ) -> None:
         self.folder, self.state, self.distributed = folder, state, distributed
         self.method, self.config = state.method, state.method.config
+        self.method.distributed = distributed
         self.runtime, self.observe = runtime, observe
         resumed = checkpoints.resume(folder, state, distributed)
         self.logger = MetricLogger(folder, self.images_seen) if distributed.is_main else None
@@ -140,7 +141,11 @@ class TrainingLoop:
         """Each optimiser's gradient, from a step that updates nothing."""
         # Not number 0, which is one of a GAN's few steps with a penalty.
         step = replace(
-            self._next_step(), number=1, all_reduce_mean=lambda tensors: None, updates_weights=False
+            self._next_step(),
+            number=1,
+            all_reduce_mean=lambda tensors: None,
+            start_all_reduce_mean=None,
+            updates_weights=False,
         )
         with precision.applied():
             self.method.step(batch, step)
@@ -196,9 +201,9 @@ class TrainingLoop:
                 if action == _STOP and done < total:
                     self.writer.wait()
                     return False
+        if self.state.counters.validated_images < self.images_seen:  # the run was cut shorter
+            self._checkpoint(validating=True)
         if self.distributed.is_main:
-            if self.state.counters.validated_images < self.images_seen:  # the run was cut shorter
-                self._checkpoint(validating=True)
             self.writer.wait()
             save_model(self.folder, self.state.best)
         return True
@@ -207,6 +212,10 @@ class TrainingLoop:
         size, distributed = self.config.batch_size, self.distributed
         seeds = np.random.SeedSequence(self.config.seed, spawn_key=[0, self.images_seen])
         self.noise.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
+        # Synchronised BatchNorm has all-reduces of its own in the backward pass. Workers whose
+        # gradients are ready at other moments would put the two kinds in different orders.
+        overlapped = distributed.world_size > 1 and not self.sync_batch_norm
+        start = partial(distributed.start_all_reduce_mean, batch_size=size)
         return Step(
             number=self.images_seen // size,
             progress=min(1.0, self.images_seen / self.state.counters.schedule_images),
@@ -216,6 +225,7 @@ class TrainingLoop:
             generator=self.noise,
             max_grad_norm=self.config.max_grad_norm,
             all_reduce_mean=self._all_reduce_mean,
+            start_all_reduce_mean=start if overlapped else None,
         )
 
     def step(self, batch: Mapping[str, Tensor]) -> None:
@@ -245,27 +255,33 @@ class TrainingLoop:
     def _checkpoint(self, validating: bool) -> None:
         if not all(tensor.isfinite().all() for tensor in self.state.tensors().values()):
             raise self._diverged("the weights became non-finite")
-        if self.logger:
-            if validating:
-                self._validate(self.logger)
+        if validating:
+            self._validate()
+        if self.distributed.is_main:
             self.writer.save(self.state)
         self.saved_images = self.images_seen
         self.saved_at = self.logged_at = time.monotonic()
 
     @torch.no_grad()
-    def _validate(self, logger: MetricLogger) -> None:
+    def _validate(self) -> None:
+        """On every worker, so that a method can divide the work. Rank 0 reports the result."""
         method, model, score = self.method.eval(), self.state.ema, None
         if len(method.data.val):
             measures = method.validate(model)
-            logger.log(self.images_seen, {f"val_{name}": v for name, v in measures.items()})
             score = method.score(measures)
-            if self.observe:
-                self.observe(self.images_seen, measures)
-            for warning in method.warnings(measures):
-                say(f"At {self.images_seen:,} images: {warning}")
+            if self.logger:
+                self._report(self.logger, measures)
         self.state.keep_if_best(score if score is not None and math.isfinite(score) else None)
-        logger.show(self.images_seen, method.samples(model))
+        if self.logger:
+            self.logger.show(self.images_seen, method.samples(model))
         method.train()
+
+    def _report(self, logger: MetricLogger, measures: Mapping[str, float]) -> None:
+        logger.log(self.images_seen, {f"val_{name}": value for name, value in measures.items()})
+        if self.observe:
+            self.observe(self.images_seen, measures)
+        for warning in self.method.warnings(measures):
+            say(f"At {self.images_seen:,} images: {warning}")
 
     def _diverged(self, what: str) -> TrainingFailed:
         saved = self.saved_images

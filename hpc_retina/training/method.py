@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from hpc_retina.config.method import MethodConfig
 from hpc_retina.store.sets import ImageSet, ShardedSet
 from hpc_retina.training.data import TrainingData, select_images
+from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.step import Losses, Step
 
 _ORDER, _ITEM = 1, 2  # keep the random streams apart
@@ -87,6 +88,8 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     model: ModelT
     optimizers: Mapping[str, Optimizer]
     """Set by the loop from `make_optimizers`."""
+    distributed = DistributedContext(torch.device("cpu"))
+    """Set by the loop."""
 
     def __init__(self, config: ConfigT, data: TrainingData) -> None:
         super().__init__()
@@ -137,7 +140,8 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     def validate(self, model: ModelT) -> dict[str, float]:
         """Measure the EMA model on `data.val`, in eval mode and without gradients.
 
-        Empty if no image there suits the method.
+        Empty if no image there suits the method. Every worker calls this, and can leave part of
+        the work to the others with `self.distributed.map`.
         """
 
     def score(self, measures: Mapping[str, float]) -> float | None:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
+from hpc_retina.training.overlap import OverlappedReduction, StartReduction
+
 T = TypeVar("T")
 Losses = dict[str, Tensor]
 """Scalar losses to log, by name. A worker or a micro-batch may lack some of them."""
@@ -48,6 +50,8 @@ class Step:
     updates_weights: bool = True
     """False for a test step, which only computes the gradients."""
     max_grad_norm: float | None = None
+    start_all_reduce_mean: StartReduction | None = None
+    """If given, gradients are averaged with it while the backward pass is still running."""
     grad_norms: dict[Optimizer, Tensor] = field(default_factory=dict)
     """The norm of each optimiser's gradient before clipping, for the log."""
 
@@ -116,10 +120,16 @@ class Step:
         for rows, weight in self._micro_batches:
             loss, losses = loss_function(rows)
             accumulate = torch._foreach_add_ if rows.start else torch._foreach_copy_
-            accumulate(totals, _gradients(loss * weight, parameters))
+            if self.start_all_reduce_mean and rows == self._micro_batches[-1][0]:
+                reduction = OverlappedReduction(totals, accumulate, self.start_all_reduce_mean)
+                with reduction.watching(parameters):
+                    reduction.finish(_gradients(loss * weight, parameters))
+            else:
+                accumulate(totals, _gradients(loss * weight, parameters))
             for name, value in losses.items():
                 logged[name].append((value.detach(), weight))
-        self.all_reduce_mean(totals)
+        if not self.start_all_reduce_mean:
+            self.all_reduce_mean(totals)
         norm = get_total_norm(totals)
         self.grad_norms.update(dict.fromkeys(optimizers, norm))
         if self.max_grad_norm:

@@ -7,6 +7,7 @@ from torch import nn
 
 from hpc_retina.store.runs import read_metrics
 from hpc_retina.tasks.synthesis.gan import Gan
+from hpc_retina.training import overlap
 from hpc_retina.training.devices import freeze, frozen
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.presets import resolve_config
@@ -41,6 +42,29 @@ def test_gradients_are_clipped_and_their_norm_is_taken_before_that():
     step.update(optimizer, lambda rows: (weight @ torch.tensor([3.0, 4.0]), {}))
     assert step.grad_norms[optimizer] == 5
     assert weight.tolist() == pytest.approx([-0.6, -0.8], abs=1e-5)
+
+
+@given(st.sampled_from([None, 1, 4]))
+def test_gradients_leave_during_the_last_backward_pass_in_a_fixed_order(micro_batch):
+    first, unused, last = (nn.Parameter(torch.ones(overlap.BUCKET_BYTES // 4)) for _ in range(3))
+    events = []
+
+    def start(tensors):
+        events.append(
+            [{id(first.grad): "first", id(last.grad): "last"}.get(id(t)) for t in tensors]
+        )
+        return lambda: torch._foreach_mul_(tensors, 10)
+
+    def loss(rows):
+        hidden = 2 * first[0]
+        hidden.register_hook(lambda gradient: events.append("hidden"))
+        (slope,) = torch.autograd.grad(last[0] ** 2, last, create_graph=True)  # as a penalty does
+        return hidden * slope[0], {}
+
+    step = make_step(micro_batch=micro_batch, start_all_reduce_mean=start)
+    step.update([torch.optim.SGD([first, unused]), torch.optim.SGD([last])], loss)
+    assert events[-4:] == [["last"], "hidden", [None], ["first"]]
+    assert [weight.grad[0].item() for weight in (first, unused, last)] == pytest.approx([40, 0, 40])
 
 
 def test_a_run_logs_each_optimisers_gradient_norm(trained):

@@ -42,6 +42,11 @@ def test_two_workers_on_uneven_shares_get_the_gradients_of_one(method, stepped):
         assert (together[name] - gradient).norm() <= 1e-3 * gradient.norm() + 1e-6, name
 
 
+@pytest.mark.parametrize("method", BUILT_IN_METHODS)
+def test_two_workers_validate_as_one_does(method, stepped):
+    assert stepped(method, 0, 1)[2] == stepped(method, 0, 2)[2] == stepped(method, 1, 2)[2] != "{}"
+
+
 def test_ray_stays_on_loopback_dies_with_its_command_and_resumes_exactly(data, tmp_path):
     words = ["train", "gan", "--data", data, "--preset", "smoke", "--images", 480, "--workers", 2]
     killed, whole = tmp_path / "killed", tmp_path / "whole"

@@ -179,9 +179,14 @@ class GraderMethod(Method[GraderConfig, Grader]):
     def validate(self, model: Grader) -> dict[str, float]:
         if not (batches := self._row_batches("val", _VALIDATION_COUNT)):
             return {}
-        results = [self._predict(model, "val", rows) for rows in batches]
-        logits = torch.cat([logits for logits, _ in results])
-        labels = np.concatenate([labels for _, labels in results])
+
+        def logits_and_labels(rows: np.ndarray) -> np.ndarray:
+            logits, labels = self._predict(model, "val", rows)
+            return np.column_stack([logits.cpu().numpy(), labels])
+
+        results = np.concatenate(self.distributed.map(logits_and_labels, batches))
+        logits = torch.as_tensor(results[:, :-1], dtype=torch.float32, device=model.device)
+        labels = results[:, -1].astype(np.int64)
         named = [model.classes[label] for label in labels]
         agreement = Agreement(named, logits.softmax(dim=1).cpu().numpy(), model.classes)
         return {

@@ -216,9 +216,13 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         return step.update(self.optimizers["network"], objective)
 
     def validate(self, model: LayerModel) -> dict[str, float]:
-        pairs = _segmented(model, self.data.val, _VALIDATION_SCANS)
-        # Unseen points count too, or a model would gain by giving up on the hard ones.
-        errors = np.hstack([abs(result.boundaries - scan.boundaries) for scan, result in pairs])
+        def errors_of(row: int) -> np.ndarray:
+            scan = self.data.val.scan(row)
+            result = model.segment_bscan(scan.bscan, model.frame(scan.geometry))
+            # Unseen points count too, or a model would gain by giving up on the hard ones.
+            return np.abs(result.boundaries - scan.boundaries)
+
+        errors = np.hstack(self.distributed.map(errors_of, self.data.val.spread(_VALIDATION_SCANS)))
         drawn = errors[np.isfinite(errors)]
         return {"error_px": float(drawn.mean())} if drawn.size else {}
 

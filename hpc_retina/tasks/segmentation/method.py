@@ -177,19 +177,23 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
 
     def _validation_counts(self, model: Segmenter) -> dict[str, np.ndarray]:
         """Each mask's `level_counts`, over an even sample of the val images that have it."""
-        counts = {name: np.zeros((2, LEVELS), np.int64) for name in model.masks}
         rows: set[int] = set()
         for name in self.val_masks:
             having = np.flatnonzero(self.val.has_annotation(name))
             rows.update(having[:: max(1, math.ceil(len(having) / _VALIDATION_COUNT))].tolist())
-        for row in sorted(rows):
-            (fields,) = self.val.masks([row])
+        zeros = np.zeros((len(model.masks), 2, LEVELS), np.int64)
+
+        def counts_of(row: int) -> np.ndarray:
+            counts, (fields,) = zeros.copy(), self.val.masks([row])
             probabilities = model.probabilities(self.val.pictures([row]), fields)
             masks, drawn = read_masks(self.val, self.val_masks, row)
             for index in np.flatnonzero(drawn):
                 (levels,) = to_levels(probabilities[:, index], 0.5, fields)
-                counts[model.masks[index]] += level_counts(levels, masks[index], fields[0])
-        return counts
+                counts[index] = level_counts(levels, masks[index], fields[0])
+            return counts
+
+        totals = sum(self.distributed.map(counts_of, sorted(rows)), zeros)
+        return dict(zip(model.masks, totals, strict=True))
 
     def score(self, measures: Mapping[str, float]) -> float | None:
         return -measures["aupr"] if measures else None
