@@ -1,5 +1,7 @@
 """Names and numbers as every report and summary writes them."""
 
+from collections.abc import Mapping
+
 from hpc_retina.metrics.bootstrap import Estimate
 
 _WORDS = {
@@ -32,6 +34,14 @@ def title(name: str) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as "1 image" or "1,200 images"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def class_counts(counts: Mapping[str, int]) -> str:
+    """Such as "12 good, 3 reject", or "870 of class 0, 80 of class 1" where classes are numbers."""
+    return ", ".join(
+        f"{count:,} {name}" if name[:1].isalpha() else f"{count:,} of class {name}"
+        for name, count in counts.items()
+    )
 
 
 def number(value: float | None, digits: int = 3, sign: str = "") -> str:

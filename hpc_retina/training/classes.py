@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError, suggest
+from hpc_retina.report.wording import class_counts
 from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.tables import class_name, labelled
 
@@ -46,7 +47,7 @@ def of_classes(
 
 def describe_classes(train: ImageDataset, name: str, flag: str) -> str:
     classes, column = classes_of(train, name, flag), train.table[name]
-    counts = (f"{class_name(name, label)}: {(column == label).sum():,}" for label in classes)
+    counts = {class_name(name, label): int((column == label).sum()) for label in classes}
     unknown = (~labelled(column)).sum()
     rest = f"; {unknown:,} without a label are not used" if unknown else ""
-    return f"Train images for each {name}. {'; '.join(counts)}{rest}."
+    return f"The train images by {name}: {class_counts(counts)}{rest}."

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from hpc_retina.metrics.classification import Detection
 from hpc_retina.report.page import figure_uri, photograph_uri, write_page
+from hpc_retina.report.wording import class_counts, counted
 from hpc_retina.tasks.grading.meanings import SCORES
 from hpc_retina.tasks.grading.networks import Grader
 from hpc_retina.tasks.grading.scores import Scores
@@ -59,11 +60,8 @@ class Predictions:
         return sorted(number for rows in self.examples().values() for number in rows.index)
 
     def describe(self) -> str:
-        counts = [
-            f"{len(rows):,} of class {name}" if name.isdigit() else f"{len(rows):,} {name}"
-            for name, rows in self.by_class.items()
-        ]
-        return f"{self.target} of {self.total:,} images ({', '.join(counts)})."
+        counts = class_counts({name: len(rows) for name, rows in self.by_class.items()})
+        return f"{self.target} of {counted(self.total, 'image')} ({counts})."
 
     def warnings(self) -> list[str]:
         used = [name for name, rows in self.by_class.items() if len(rows)]
