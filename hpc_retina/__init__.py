@@ -9,13 +9,31 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from hpc_retina.cli.commands import *  # noqa: F403
-from hpc_retina.errors import UserError as UserError
+from hpc_retina.cli.commands import (
+    assess,
+    cancel,
+    compare,
+    degrade,
+    demo,
+    doctor,
+    enhance,
+    export,
+    generate,
+    grade,
+    ingest,
+    logs,
+    segment,
+    status,
+    train,
+    tune,
+    verify,
+)
+from hpc_retina.errors import UserError
 from hpc_retina.registry import COMMANDS, resolve
 
 if TYPE_CHECKING:
-    from hpc_retina.store.dataset import open_set as open_set
-    from hpc_retina.training.models import load_model as load_model
+    from hpc_retina.store.dataset import open_set
+    from hpc_retina.training.models import load_model
 
 # OpenMP threads otherwise spin for milliseconds after each operation. Where threads outnumber free
 # cores, they spin on the cores that the others wait for. torch reads this when it is imported.
@@ -27,8 +45,28 @@ _IMPORTED_ON_USE = {
 }
 """These need torch, whose import takes seconds on a login node."""
 
-if not TYPE_CHECKING:  # a type checker cannot read this list, and goes by the imports
-    __all__ = ["UserError", *_IMPORTED_ON_USE, *COMMANDS]
+__all__ = [
+    "UserError",
+    "assess",
+    "cancel",
+    "compare",
+    "degrade",
+    "demo",
+    "doctor",
+    "enhance",
+    "export",
+    "generate",
+    "grade",
+    "ingest",
+    "load_model",
+    "logs",
+    "open_set",
+    "segment",
+    "status",
+    "train",
+    "tune",
+    "verify",
+]
 
 
 class _Package(ModuleType):
@@ -43,7 +81,7 @@ class _Package(ModuleType):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        return self.__all__
+        return __all__
 
 
 sys.modules[__name__].__class__ = _Package

@@ -1,11 +1,23 @@
 """The error that reaches users as a message instead of a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import takewhile
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
 
 
 class UserError(Exception):
     """Something the user can put right. The text names the thing, the cause and the next move."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show: the caller's own lines and the message."""
+        frames = traceback.extract_tb(self.__traceback__)[1:]  # the first is IPython's
+        callers = takewhile(lambda frame: not Path(frame.filename).is_relative_to(_PACKAGE), frames)
+        lines = [line.rstrip() for line in traceback.format_list(list(callers))]
+        return [*lines, f"{type(self).__name__}: {self}"]
 
 
 class DamagedFile(UserError):

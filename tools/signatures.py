@@ -39,7 +39,7 @@ _DOCSTRING_WIDTH = 96
 
 
 def command_functions() -> str:
-    source = "\n".join([_HEADER, f"__all__ = {sorted(COMMANDS)}", *map(_function, COMMANDS)])
+    source = "\n".join([_HEADER, *map(_function, COMMANDS)])
     formatter = [sys.executable, "-m", "ruff", "format", "--line-length=100", "-"]
     return subprocess.check_output(formatter, input=source, encoding="utf-8")
 

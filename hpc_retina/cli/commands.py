@@ -15,26 +15,6 @@ from hpc_retina.registry import UNSET, runs_command
 if TYPE_CHECKING:
     from hpc_retina.cluster.status import JobStatus
 
-__all__ = [
-    "assess",
-    "cancel",
-    "compare",
-    "degrade",
-    "demo",
-    "doctor",
-    "enhance",
-    "export",
-    "generate",
-    "grade",
-    "ingest",
-    "logs",
-    "segment",
-    "status",
-    "train",
-    "tune",
-    "verify",
-]
-
 
 @runs_command
 def demo(*, out: str | Path = "hpc-retina-demo") -> Path:

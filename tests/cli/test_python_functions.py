@@ -55,3 +55,18 @@ def test_packages_do_not_hide_the_functions_of_their_names():
 def test_a_wrong_keyword_is_answered_as_a_wrong_flag_is(tmp_path):
     with pytest.raises(UserError, match="Did you mean images"):
         hpc_retina.train("gan", data=tmp_path, out=tmp_path / "run", epochs=3)
+
+
+def test_the_package_exports_every_command():
+    assert set(hpc_retina.__all__) == {*COMMANDS, "UserError", "load_model", "open_set"}
+
+
+def test_a_notebook_shows_the_callers_line_and_the_message_only(tmp_path):
+    def cell():
+        hpc_retina.status(tmp_path, jsn=True)
+
+    with pytest.raises(UserError) as raised:
+        cell()
+    caller, message = raised.value._render_traceback_()
+    assert "hpc_retina.status(tmp_path, jsn=True)" in caller
+    assert message == f"UserError: {raised.value}"
