@@ -112,6 +112,8 @@ class MethodSpec:
     """Other classes, such as published baselines, chosen by `MethodConfig.variant`."""
     fixed_in_search: tuple[str, ...] = ("size",)
     """Settings that change what the objective is measured on, so that `tune` may not vary them."""
+    not_inherited: tuple[str, ...] = ()
+    """Settings that choose a run's images or labels, and that --init therefore does not pass on."""
     trade_off: TradeOff | None = None
     meanings: Meanings | str = field(default_factory=dict)
     """What its losses and validation measures mean, for reports."""

@@ -32,7 +32,8 @@ def open_parent(path: Path, method: str) -> Run:
 
 def parent_settings(parent: Run) -> dict[str, Any]:
     """The method's settings as the parent had them. Its config.toml names pretrained weights."""
-    declaration = method_spec(parent.method).config
+    spec = method_spec(parent.method)
+    declaration = spec.config
     recorded = parent.manifest["recipe"]["settings"] | {"size": parent.manifest["size"]}
     settings = declaration.values_before_added() | recorded
     if (file := parent.path / CONFIG).is_file():
@@ -40,7 +41,8 @@ def parent_settings(parent: Run) -> dict[str, Any]:
         settings |= {
             name: written[name] for name in declaration.marked(Pretrained) if name in written
         }
-    return {name: value for name, value in settings.items() if name in declaration.model_fields}
+    inherited = declaration.model_fields.keys() - spec.not_inherited
+    return {name: value for name, value in settings.items() if name in inherited}
 
 
 def without_parents_patients(

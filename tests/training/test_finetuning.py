@@ -35,6 +35,20 @@ def test_fine_tuning_starts_from_the_parents_weights_and_settings(
     assert torch.allclose(weights(run), weights(parent), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("method", "parent", "expected"),
+    [
+        ("grader", "builtin:quality", {"simulate_faults": False}),
+        ("enhancer", "builtin:enhancer", {"source": {"quality": ["reject"]}}),
+    ],
+)
+def test_a_built_in_model_is_fine_tuned_on_the_users_labels(
+    method, parent, expected, data, tmp_path
+):
+    run = hpc_retina.train(method, init=parent, data=data, size=32, images=6, out=tmp_path)
+    assert expected.items() <= Run(run).manifest["recipe"]["settings"].items()
+
+
 def test_a_fine_tuned_run_inherits_its_parents_patients_and_screen(trained, other_clinic, tmp_path):
     parent = trained("vae")
     run = hpc_retina.train("vae", init=parent, data=other_clinic, images=16, out=tmp_path)

@@ -257,6 +257,7 @@ ENHANCER = MethodSpec(
     },
     variants={"cyclegan": "hpc_retina.tasks.enhancement.cyclegan:CycleGanMethod"},
     fixed_in_search=("size", "target"),
+    not_inherited=("source", "target"),
     trade_off=TradeOff(
         "passthrough_db",
         "Fidelity: PSNR of good photographs to themselves (dB)",

@@ -127,5 +127,6 @@ GRADER = MethodSpec(
     },
     variants={"faults": "hpc_retina.tasks.grading.method:SimulatedFaultsMethod"},
     fixed_in_search=("size", "target", "simulate_faults"),
+    not_inherited=("simulate_faults",),
     meanings="hpc_retina.tasks.grading.meanings:TRAINING",
 )
