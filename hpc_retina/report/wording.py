@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from hpc_retina.metrics.bootstrap import Estimate
 
 _WORDS = {
@@ -48,9 +50,16 @@ def number(value: float | None, digits: int = 3, sign: str = "") -> str:
     return "undefined" if value is None else f"{value:{sign}z.{digits}f}"
 
 
+def significant(value: float, digits: int = 3) -> str:
+    """So many significant digits, without an exponent. Large numbers are given whole."""
+    if abs(value) >= 10 ** (digits - 1):
+        return f"{value:,.0f}"
+    return np.format_float_positional(value, digits, fractional=False, trim="-")
+
+
 def interval(estimate: Estimate, digits: int = 3, sign: str = "") -> str:
     """An estimate as "value (low to high)"."""
     value, low, high = estimate["value"], estimate["low"], estimate["high"]
     if value is None or low is None:
         return number(value, digits, sign)
-    return "{} ({} to {})".format(*(number(one, digits, sign) for one in (value, low, high)))
+    return "{} ({} to {})".format(*(number(part, digits, sign) for part in (value, low, high)))

@@ -52,7 +52,7 @@ _FALSE_MARKS = "A healthy eye has no lesions, but a model marks a few even there
 IMAGE_MEASURES: Meanings = {
     "*vessel_density": Meaning(
         "The share of the field of view that is vessel.",
-        "About 0.1 in a good photograph, and less in a poor one.",
+        "About 0.1 to 0.15 in a good photograph, and less in a poor one.",
     ),
     "*vessel_length_fw": Meaning(
         "The total length of the centrelines, in field widths.",

@@ -13,6 +13,7 @@ from hpc_retina.config.masks import MaskKind
 from hpc_retina.config.meanings import meaning_of
 from hpc_retina.metrics.segmentation import as_mask
 from hpc_retina.report.page import photograph_uri, write_page
+from hpc_retina.report.wording import significant
 from hpc_retina.store.pictures import thumbnail
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.tasks.segmentation.meanings import IMAGE_MEASURES, SCORES
@@ -84,9 +85,9 @@ def _worst_first(table: pd.DataFrame, scored: list[str]) -> tuple[pd.DataFrame, 
 
 def _spread(column: pd.Series) -> dict[str, Any]:
     values = column.astype(float).dropna()
+    digits = 4 if "tortuosity" in str(column.name) else 3  # it lies close to 1
     quartiles = [
-        f"{value:.3g}" if value < 100 else f"{value:,.0f}"
-        for value in values.quantile([0.25, 0.5, 0.75]).dropna()
+        significant(value, digits) for value in values.quantile([0.25, 0.5, 0.75]).dropna()
     ]
     return {"name": column.name, "quartiles": quartiles, "empty": len(column) - len(values)}
 
