@@ -1,4 +1,4 @@
-"""Which images a score must leave out, because a model was fitted or selected on their patient.
+"""Which images a score must leave out, because a model was trained or validated on their patient.
 
 Two rows are of one person if they show one photograph, or have one patient id in one cohort. Where
 either cohort is not stated, equal ids may be one person, and are treated as one. An image without
@@ -75,7 +75,7 @@ class OverlapFinder:
 
 
 class SeenPatients:
-    """The patients of a set that `runs`, or an enhancer behind it, were fitted or selected on.
+    """The patients of a set that `runs`, or an enhancer behind it, were trained or validated on.
 
     `other_cohort` is the user's statement that the set's patients are other people than the runs'.
     The whole set's table is read, whatever its filter: any one image can give its patient away.
@@ -106,13 +106,15 @@ class SeenPatients:
     def notes(self, table: pd.DataFrame) -> list[str]:
         """Sentences for a result: how many of these rows of the set are left out, and why."""
         counts = np.bincount(self._overlaps(table), minlength=len(Overlap))
-        notes = [
-            "Left out, since a model was fitted or selected on their patient or a duplicate: "
-            f"{counts[Overlap.SAME_PATIENT]:,}."
-        ]
+        notes = []
+        if count := counts[Overlap.SAME_PATIENT]:
+            notes.append(
+                "Left out, since a model was trained or validated on their patient or a duplicate: "
+                f"{count:,}."
+            )
         if count := counts[Overlap.MARKED_BY_ENHANCE]:
             notes.append(
-                "Left out, since the enhancer was or may have been fitted or selected on their "
+                "Left out, since the enhancer was or may have been trained or validated on their "
                 f"patient: {count:,}."
             )
         if count := counts[Overlap.SAME_ID]:

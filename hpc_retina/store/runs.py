@@ -27,7 +27,7 @@ SCREEN = f"{PATIENT_DATA}/screen.safetensors"
 
 @dataclass(frozen=True)
 class Seen:
-    """The patients and photographs that a model was fitted or selected on."""
+    """The patients and photographs that a model was trained or validated on."""
 
     patients: list[str] = field(default_factory=list)
     """The patient ids from sets that state no cohort."""

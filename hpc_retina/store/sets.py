@@ -146,8 +146,9 @@ class ShardedSet(ABC):
         )
 
     def describe(self) -> str:
-        used = sum(self.shard_counts.values())
-        return f"Reading {used:,} of the {self.manifest['count']:,} {self.noun} of {self.path}."
+        used, count = sum(self.shard_counts.values()), self.manifest["count"]
+        part = f"{used:,} of " if used < count else ""
+        return f"Reading {part}the {count:,} {self.noun} of {self.path}."
 
     @abstractmethod
     def _open(self, shard: int) -> Any:

@@ -135,7 +135,7 @@ class Volume:
     ) -> "Volume":
         """What a segmentation holds for this volume. A scan with a reason is flagged.
 
-        `seen_by_model` says that the model was fitted or selected on this patient or scan.
+        `seen_by_model` says that the model was trained or validated on this patient or scan.
         """
         return replace(
             self,

@@ -61,7 +61,7 @@ def test_an_equal_id_is_one_person_unless_the_cohorts_are_known_to_differ(
     pictures = {"0017_right": eye(10), "IMG_001": eye(11), "99_left": eye(12)}
     ids, notes = left_out(make_set(tmp_path, pictures, cohort=scored), graders[trained_on], stated)
     assert ids == ({"0017_right"} if reason else set())
-    assert (reason or "their patient or a duplicate: 0.") in notes
+    assert reason in notes if reason else "Left out" not in notes
     assert ("The user stated" in notes) == stated
 
 

@@ -1,6 +1,6 @@
 """The quality score and flag of a segmented B-scan, and the calibration of its uncertainty.
 
-Each measure is compared with its usual value on scans that the model was fitted or selected on.
+Each measure is compared with its usual value on scans that the model was trained or validated on.
 The score is the largest excess in standard deviations, and a scan is flagged above `LIMIT`.
 """
 

@@ -113,7 +113,7 @@ class SegmentLayersJob(SetJob):
         scans = self.source.table["scans"][self._suitable].sum()
         lines = [
             self.source.describe(),
-            f"Seeking {', '.join(self.model.boundary_names)} in {scans:,} B-scans.",
+            f"Finding {', '.join(self.model.boundary_names)} in {scans:,} B-scans.",
         ]
         geometries = self._geometries[self._suitable]
         if resampled := sum(self.model.frame(geometry).resamples for geometry in geometries):

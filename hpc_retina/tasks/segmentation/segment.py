@@ -57,8 +57,8 @@ class SegmentPhotographsJob(PredictedSetJob[Segmenter]):
         return self.model.masks
 
     def plan(self) -> list[str]:
-        seeking = f"Seeking {', '.join(self.model.masks)} at {self.model.size} px."
-        return [*super().plan(), seeking, *run_notes([self.run], self.options.other_cohort)]
+        masks = f"Segmenting {', '.join(self.model.masks)} at {self.model.size} px."
+        return [*super().plan(), masks, *run_notes([self.run], self.options.other_cohort)]
 
     def summary(self) -> list[str]:
         lines, size = super().summary(), self.model.size
