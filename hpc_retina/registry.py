@@ -176,12 +176,12 @@ def load_plugins(files: Iterable[Path]) -> None:
     """Run each Python file, and register the `MethodSpec`s that it declares."""
     for file in files:
         specs = [item for item in vars(_import_file(file)).values() if isinstance(item, MethodSpec)]
-        if not (own := [spec for spec in specs if not _is_built_in(spec)]):
+        if not (declared := [spec for spec in specs if not _is_built_in(spec)]):
             raise UserError(
                 f"{file} declares no method.\nAdd a line such as "
                 'SPEC = MethodSpec("mine", MyConfig, MyMethod).'
             )
-        for spec in own:
+        for spec in declared:
             if spec.name in BUILT_IN_METHODS:
                 raise UserError(f"{file}: {spec.name} is a built-in method. Choose another name.")
             _plugin_methods[spec.name] = spec

@@ -45,9 +45,9 @@ def _cells(job: JobStatus) -> tuple[str, ...]:
 
 
 def _rate(per_second: float) -> str:
-    seconds, unit = (1, "s") if per_second >= 1 else (60, "min")
-    seconds, unit = (seconds, unit) if per_second >= 1 / 60 else (3600, "h")
-    return f"{per_second * seconds:,.1f}/{unit}"
+    if per_second >= 1:
+        return f"{per_second:,.1f}/s"
+    return f"{per_second * 60:.1f}/min" if per_second >= 1 / 60 else f"{per_second * 3600:.1f}/h"
 
 
 def _duration(seconds: float) -> str:

@@ -62,16 +62,16 @@ def _fault(status: JobStatus) -> str | None:
 def _verify_set(folder: Path, command: str) -> str | None:
     recorded = recorded_shards(folder)
     shards = [folder / "shards" / name for name in recorded]
-    found: list[str | None] = []
+    checksums: list[str | None] = []
     with (
-        progress("shards", lambda: (len(found), len(shards))),
+        progress("shards", lambda: (len(checksums), len(shards))),
         ThreadPoolExecutor(_READERS) as pool,
     ):
         for sha256 in pool.map(_checksum_if_readable, shards):
-            found.append(sha256)
+            checksums.append(sha256)
     bad = {
         shard: sha256
-        for shard, sha256 in zip(shards, found, strict=True)
+        for shard, sha256 in zip(shards, checksums, strict=True)
         if sha256 != recorded[shard.name]["sha256"]
     }
     if not bad:

@@ -40,8 +40,8 @@ def archive_parts(path: Path) -> tuple[Path, ...]:
         return (path.with_suffix(".zip"),)
     if not path.suffix[1:].isdigit():
         return (path,)
-    own = re.compile(re.escape(path.stem) + r"\.\d{3}")
-    return tuple(sorted(file for file in path.parent.iterdir() if own.fullmatch(file.name)))
+    part_name = re.compile(re.escape(path.stem) + r"\.\d{3}")
+    return tuple(sorted(file for file in path.parent.iterdir() if part_name.fullmatch(file.name)))
 
 
 class _Joined(io.RawIOBase):

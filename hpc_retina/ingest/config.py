@@ -68,8 +68,8 @@ class IngestSettings(ScanFacts, Command):
     def _check(self) -> Self:
         for name in self.scan_facts() if self.modality == "fundus" else ():
             raise ValueError(f"{flag(name)} is for OCT scans, not for --modality fundus")
-        own = IngestSettings.model_fields.keys() - Command.model_fields
-        unused = own & self.model_fields_set - {"sources", "like", "pattern"}
+        ingest_flags = IngestSettings.model_fields.keys() - Command.model_fields
+        unused = ingest_flags & self.model_fields_set - {"sources", "like", "pattern"}
         if self.like and unused:
             raise ValueError(f"{flag(min(unused))} has no effect with --like, so leave it out")
         return self

@@ -37,36 +37,37 @@ class FileIndex:
     def within(self, folders: Folders, stem: str) -> list[Entry]:
         """The files with this stem whose folders end in `folders`."""
         key = name_key(stem)
-        found = self._by_stem.get(key, [])
+        entries = self._by_stem.get(key, [])
         for depth, folder in enumerate(reversed(folders)):
-            if len(found) < 2:
-                return [e for e in found if tuple(e.folders[-len(folders) :]) == folders]
+            if len(entries) < 2:
+                return [e for e in entries if tuple(e.folders[-len(folders) :]) == folders]
             place = key, folders[len(folders) - depth :]
             if place not in self._by_parent:
                 parents = self._by_parent[place] = defaultdict(list[Entry])
-                for entry in found:
+                for entry in entries:
                     parents["".join(entry.folders[-depth - 1 : -depth or None])].append(entry)
-            found = self._by_parent[place].get(folder, [])
-        return found
+            entries = self._by_parent[place].get(folder, [])
+        return entries
 
     def find(self, text: str) -> Match:
         """The files with the stem of `text`, narrowed by its folders, suffix and letter case."""
         path, suffix = split_suffix(text.replace("\\", "/"))
         *steps, stem = path.split("/")
         folders = tuple(fold(step) for step in steps if step not in ("", ".", ".."))
-        cut, found = len(folders), self.within((), stem)
+        cut, entries = len(folders), self.within((), stem)
         while cut and (nearer := self.within(folders[cut - 1 :], stem)):
-            cut, found = cut - 1, nearer
+            cut, entries = cut - 1, nearer
         root, shared = folders[:cut], folders[cut:]
         if root and not shared and root[-1] in self._folders:
             return Match([], root, shared)
-        if len(found) > 1:
+        if len(entries) > 1:
             if (shared, stem, suffix) not in self._spelt:
-                found = [entry for entry in found if fold(entry.stem) == fold(stem)] or found
-                found = [entry for entry in found if entry.suffix == suffix] or found
-                self._spelt[shared, stem, suffix] = [e for e in found if e.stem == stem] or found
-            found = self._spelt[shared, stem, suffix]
-        return Match(found, root, shared)
+                entries = [entry for entry in entries if fold(entry.stem) == fold(stem)] or entries
+                entries = [entry for entry in entries if entry.suffix == suffix] or entries
+                entries = [entry for entry in entries if entry.stem == stem] or entries
+                self._spelt[shared, stem, suffix] = entries
+            entries = self._spelt[shared, stem, suffix]
+        return Match(entries, root, shared)
 
     def find_column(self, texts: Sequence[str]) -> list[list[Entry]]:
         """The files that each cell of a column can mean.

@@ -69,7 +69,7 @@ def _names_one_eye_s_file(heading: str) -> bool:
 
 def header_score(chosen: Chosen) -> HeaderScore:
     """Counts the understood headings of a row, provided that one of them heads files."""
-    given = {name: {bare(h) for h in own if not h.isdecimal()} for name, own in chosen.items()}
+    given = {name: {bare(h) for h in typed if not h.isdecimal()} for name, typed in chosen.items()}
     for_files = {*_FILE_HEADINGS, *given.get("file", ())}
     known = set(" ".join(_USUAL_HEADINGS.values()).split()).union(*given.values())
 
@@ -121,7 +121,7 @@ def label_columns(sheet: Sheet, files: Sequence[Column], chosen: Chosen) -> dict
                     split_eye(sheet.headings[place])[0] if max(len(wanted), len(files)) > 1 else ""
                 )
                 _add(sheet, columns[name], name, Column(place, eye), present.index(heading) < place)
-    taken = {column.place for own in (files, *columns.values()) for column in own}
+    taken = {column.place for group in (files, *columns.values()) for column in group}
     by_choice = set(columns)
     for place, heading in enumerate(sheet.headings if sheet.has_header else ()):
         if place in taken or not heading or heading.startswith("unnamed"):

@@ -80,7 +80,7 @@ class Ingestion(SetJob):
 
     @cached_property
     def _stamps(self) -> Stamps:
-        """Those of the files that have been read for the current shard."""
+        """The change times and checksums of the files that were read for the current shard."""
         return {}
 
     def make(self, index: int, path: Path) -> None:
@@ -92,9 +92,10 @@ class Ingestion(SetJob):
         """A function that reads any file of these items, and notes its checksum."""
         # Masks in archives are read first, or each would make the reader go back to the start.
         masks = [
-            mask for item in items for one in item.pages or [item] for mask in one.masks.values()
+            mask for item in items for page in item.pages or [item] for mask in page.masks.values()
         ]
-        early = dict(self._mask_reader.in_order([one for one in masks if one.address is not None]))
+        archived = [mask for mask in masks if mask.address is not None]
+        early = dict(self._mask_reader.in_order(archived))
 
         def read(entry: Entry) -> bytes:
             changed_at = source_checks.change_time(entry)

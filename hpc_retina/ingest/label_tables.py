@@ -90,7 +90,9 @@ def _is_table(table: Entry, part: Part) -> bool:
 
 
 def _sheets_of(name: str, data: bytes, chosen: Chosen) -> list[Sheet]:
-    numbers = [int(heading) for own in chosen.values() for heading in own if heading.isdecimal()]
+    numbers = [
+        int(heading) for given in chosen.values() for heading in given if heading.isdecimal()
+    ]
     by_number = any(heading.isdecimal() for heading in chosen.get("file", ()))
     return read_sheets(name, data, header_score(chosen), max(numbers) if by_number else 0)
 
@@ -127,7 +129,9 @@ class _SheetJoin:
         self.columns = label_columns(sheet, files, part.headings)
         self.recoder = Recoder(part.recode)
         self.coded = {"quality", "dr_grade", "laterality", "split", *part.recode}
-        filled_by = {n: [sheet.headings[c.place] for c in own] for n, own in self.columns.items()}
+        filled_by = {
+            n: [sheet.headings[c.place] for c in group] for n, group in self.columns.items()
+        }
         self.table = JoinedTable(sheet.name, sheet.headings, filled_by)
         self.first_rows: dict[Entry, int] = {}
 
@@ -216,10 +220,10 @@ class _SheetJoin:
                 f"{where} gives {name} for each eye, and the eye of {entry.name} is not known.\n"
                 "Add a laterality column, or pass a --pattern with a group named eye."
             )
-        own = [column for column in filled if not eye or column.eye in ("", eye)]
-        if filled and not own and len(self.files) == 1:
+        of_eye = [column for column in filled if not eye or column.eye in ("", eye)]
+        if filled and not of_eye and len(self.files) == 1:
             self.table.other_eye.append((entry, name))
-        return own
+        return of_eye
 
     def _read_cell(self, where: str, name: str, text: str, column: Column) -> Value | None:
         try:

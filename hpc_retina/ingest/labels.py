@@ -204,10 +204,10 @@ def _describe_columns(
         if name in from_patterns:
             found_in["the pattern"] = None
     notes = []
-    if found := [f"{name} ({' and '.join(own)})" for name, own in origins.items() if own]:
-        notes.append(f"Standard columns found: {', '.join(found)}.")
+    if described := [f"{name} ({' and '.join(used)})" for name, used in origins.items() if used]:
+        notes.append(f"Standard columns found: {', '.join(described)}.")
     elsewhere = {name for item in catalogue.items for name in item.labels}
-    missing = [name for name, own in origins.items() if not own and name not in elsewhere]
+    missing = [name for name, used in origins.items() if not used and name not in elsewhere]
     if catalogue.noun != "photograph":
         missing = []
     if missing and tables:

@@ -118,7 +118,9 @@ def lay_out(
                 f"{out} was made in another way: {change}.\nFiles can only be added to a set. "
                 "Put that back as it was, or choose a new --out."
             ) from None
-        batches.append((batch, [_as_recorded(free.pop(id(item)), one) for item, one in pairs]))
+        batches.append(
+            (batch, [_as_recorded(free.pop(id(item)), record) for item, record in pairs])
+        )
     kept_shards = sum(len(batch.shards) for batch, _ in batches)
     if fresh := list(free.values()):
         old = [item for _, items in batches for item in items]
@@ -164,9 +166,9 @@ def _recognise(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[Item, Reco
     prefix = _prefix(batch, by_name)
     for record in batch.records:
         name = record["name"]
-        if not (found := by_name[prefix + name] or by_name[name]):
+        if not (candidates := by_name[prefix + name] or by_name[name]):
             raise _Changed(f"{name} is no longer among the sources")
-        item = found.pop(0)
+        item = candidates.pop(0)
         _require_same_files(name, record["files"], _files(item))
         for column in sorted({*record["labels"], *item.labels}):
             was, value = (_known(labels.get(column)) for labels in (record["labels"], item.labels))
@@ -205,22 +207,22 @@ def _prefix(batch: Batch, by_name: Mapping[str, Sequence[Item]]) -> str:
         if name.endswith(probe)
     }
     sizes = {name: [item.entry.size for item in items] for name, items in by_name.items()}
-    own = [(record["name"], record["files"][0][1]) for record in batch.records]
+    recorded = [(record["name"], record["files"][0][1]) for record in batch.records]
     # Only the folder's name tells two sources apart whose files agree in name and size.
     named = {prefix for prefix in candidates if f"/{prefix}".endswith(f"/{batch.root}/")}
     if any(
         item.entry.folders[-1 - name.count("/")] == fold(batch.root)
-        for name, _ in own[:_PROBES]
+        for name, _ in recorded[:_PROBES]
         for item in by_name.get(name, ())
     ):
         named.add("")
     fits = {
-        prefix: sum(size in sizes.get(prefix + name, ()) for name, size in own)
+        prefix: sum(size in sizes.get(prefix + name, ()) for name, size in recorded)
         for prefix in named or candidates
     }
     best = sorted(prefix for prefix, fit in fits.items() if fit == max(fits.values()))
     if len(best) > 1 and best[0] and fits[best[0]]:
-        raise _Changed(f"its file {own[0][0]} could be the one in {best[0]} or in {best[1]}")
+        raise _Changed(f"its file {recorded[0][0]} could be the one in {best[0]} or in {best[1]}")
     return best[0]
 
 
@@ -233,12 +235,12 @@ def _known(value: Value | None) -> str:
 def _as_recorded(item: Item, record: Record) -> Item:
     names = dict(zip(item.files(), (name for name, _ in record["files"]), strict=True))
 
-    def renamed(one: Item) -> Item:
+    def renamed(part: Item) -> Item:
         return replace(
-            one,
-            entry=replace(one.entry, name=names[one.entry]),
-            masks={kind: replace(mask, name=names[mask]) for kind, mask in one.masks.items()},
-            pages=[renamed(page) for page in one.pages],
+            part,
+            entry=replace(part.entry, name=names[part.entry]),
+            masks={kind: replace(mask, name=names[mask]) for kind, mask in part.masks.items()},
+            pages=[renamed(page) for page in part.pages],
         )
 
     labels = {

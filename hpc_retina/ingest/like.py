@@ -57,15 +57,16 @@ class AlignedIngestion(SetJob):
             named = [
                 by_name[entry] for match in matches if not match.root for entry in match.entries
             ]
-            found = [entry for entry in named if entry not in files]
-            if any("images" in entry.name.split("/") for entry in found):  # not an export's masks
-                found = [entry for entry in found if "images" in entry.name.split("/")]
-            if len(found) > 1:
+            candidates = [entry for entry in named if entry not in files]
+            in_images = [entry for entry in candidates if "images" in entry.name.split("/")]
+            candidates = in_images or candidates  # not an export's masks
+            if len(candidates) > 1:
+                first, second = candidates[:2]
                 raise UserError(
-                    f"Both {found[0].name} and {found[1].name} could be the image {image_id}.\n"
+                    f"Both {first.name} and {second.name} could be the image {image_id}.\n"
                     "Give only the folder with the tool's results, or choose them with --pattern."
                 )
-            files |= dict.fromkeys(found, position)
+            files |= dict.fromkeys(candidates, position)
         if not files:
             raise UserError(
                 f"No file is named for an image of {self.template.path}, such as "

@@ -26,24 +26,27 @@ def pair_masks(
                 folders, _, file = path.rpartition("/")
                 seekers[name, fold(folders), fold(file)].append(entry)
     candidates = {}
-    for (name, folders, file), own in seekers.items():
+    for (name, folders, file), photographs in seekers.items():
         exact = tuple(re.split(r"[^/]*[*?[][^/]*", folders)[-1].split("/"))
-        found = index.within(tuple(filter(None, exact)), split_suffix(file)[0])
-        found = [other for other in found if not folders or other.matches(f"{folders}/*")]
-        selves = set(own) if set(own) <= set(found) else set()
-        candidates[name, folders, file] = [other for other in found if other not in selves]
-    drawn = {other for found in candidates.values() for other in found}
+        fitting = index.within(tuple(filter(None, exact)), split_suffix(file)[0])
+        fitting = [other for other in fitting if not folders or other.matches(f"{folders}/*")]
+        selves = set(photographs) if set(photographs) <= set(fitting) else set()
+        candidates[name, folders, file] = [other for other in fitting if other not in selves]
+    drawn = {other for offered in candidates.values() for other in offered}
     masks: dict[Entry, dict[str, Entry]] = {entry: {} for entry in entries if entry not in drawn}
-    for key, found in candidates.items():
+    for key, offered in candidates.items():
         name, owners = key[0], dict[Entry, Entry]()
-        for entry, mask in _nearest(name, [e for e in seekers[key] if e in masks], found):
+        for entry, mask in _nearest(name, [e for e in seekers[key] if e in masks], offered):
             if owners.setdefault(mask, entry) != entry and "{stem}" in part.masks[name].file:
                 raise UserError(
                     f"The mask {mask.name} could belong to {owners[mask].name} or {entry.name}.\n"
                     "Put its folder in the recipe's pattern."
                 )
             masks[entry][name] = mask
-    return {e: {name: own[name] for name in part.masks if name in own} for e, own in masks.items()}
+    return {
+        e: {name: paired[name] for name in part.masks if name in paired}
+        for e, paired in masks.items()
+    }
 
 
 def _nearest(
@@ -58,14 +61,14 @@ def _nearest(
     for mask in masks:
         offered[next((f for f in _above(mask) if f in occupied), "")].append(mask)
     for photograph, folders in above.items():
-        found = next((offered[folder] for folder in folders if folder in offered), [])
-        if len(found) > 1:
+        nearest = next((offered[folder] for folder in folders if folder in offered), [])
+        if len(nearest) > 1:
             raise UserError(
-                f"The {name} mask of {photograph.name} could be {found[0].name} or "
-                f"{found[1].name}.\nPut its folder in the recipe's pattern."
+                f"The {name} mask of {photograph.name} could be {nearest[0].name} or "
+                f"{nearest[1].name}.\nPut its folder in the recipe's pattern."
             )
-        if found:
-            yield photograph, found[0]
+        if nearest:
+            yield photograph, nearest[0]
 
 
 def _above(entry: Entry) -> list[str]:

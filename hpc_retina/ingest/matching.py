@@ -53,7 +53,7 @@ def make_catalogue(
 
 def _with_last_headings(part: Part) -> Part:
     """Under the first rules, the last heading that was given for a column was its only one."""
-    return part.model_copy(update={"columns": {n: own[-1:] for n, own in part.columns.items()}})
+    return part.model_copy(update={"columns": {n: given[-1:] for n, given in part.columns.items()}})
 
 
 def _note_what_first_rules_miss(catalogue: Catalogue) -> None:
@@ -84,11 +84,15 @@ def _match_parts(
     items: dict[Entry, Item] = {}
     joined: list[JoinedTable] = []
 
-    def join(tables: Sequence[Entry], part: Part, own: Mapping[Entry, Item]) -> list[JoinedTable]:
+    def join(
+        tables: Sequence[Entry], part: Part, item_of: Mapping[Entry, Item]
+    ) -> list[JoinedTable]:
         def eye_of(entry: Entry) -> str:
-            return str(own[entry].labels.get("laterality") or own[entry].fallback.eye)
+            return str(item_of[entry].labels.get("laterality") or item_of[entry].fallback.eye)
 
-        return join_tables(tables, FileIndex(own), part, eye_of, not first_rules) if tables else []
+        return (
+            join_tables(tables, FileIndex(item_of), part, eye_of, not first_rules) if tables else []
+        )
 
     for number, part in enumerate(parts):
         used = {entry for item in items.values() for entry in item.files()}
@@ -193,7 +197,7 @@ def _check_patterns_fit(catalogue: Catalogue, parts: Sequence[Part]) -> None:
 
 def _note_missing_masks(catalogue: Catalogue, parts: Sequence[Part]) -> None:
     present = {
-        name for item in catalogue.items for own in (item, *item.pages) for name in own.masks
+        name for item in catalogue.items for page in (item, *item.pages) for name in page.masks
     }
     wanted = dict.fromkeys(name for part in parts for name in part.masks)
     if missing := [name for name in wanted if name not in present]:

@@ -34,7 +34,7 @@ def _fill_from_names(catalogue: Catalogue, from_names: Mapping[Entry, str], key:
         if "patient" in item.labels:
             item.patient_stated = True
             in_tables[key(from_names[item.entry])].add(str(item.labels["patient"]))
-    aliases = {name: min(own) for name, own in in_tables.items() if len(set(map(key, own))) == 1}
+    aliases = {name: min(ids) for name, ids in in_tables.items() if len(set(map(key, ids))) == 1}
     if not (rest := [item for item in named if "patient" not in item.labels]):
         return
     for item in rest:
@@ -96,9 +96,11 @@ def _unify_spellings(catalogue: Catalogue, key: Key, settled: Collection[str]) -
     for item in known:
         spellings[key(str(item.labels["patient"]))].add(str(item.labels["patient"]))
     for item in known:
-        own = spellings[key(str(item.labels["patient"]))]
-        item.labels["patient"] = min(own, key=lambda spelling: (spelling not in settled, spelling))
-    if varied := [sorted(own) for own in spellings.values() if len(set(map(fold, own))) > 1]:
+        variants = spellings[key(str(item.labels["patient"]))]
+        item.labels["patient"] = min(
+            variants, key=lambda spelling: (spelling not in settled, spelling)
+        )
+    if varied := [sorted(ids) for ids in spellings.values() if len(set(map(fold, ids))) > 1]:
         catalogue.notes.append(
             f"Patients whose id is spelt in several ways, each counted as one person: "
             f"{len(varied):,} (first: {' and '.join(varied[0])})."

@@ -129,5 +129,5 @@ class Detection:
 
 
 def ratio(part: float | np.integer, whole: float | np.integer) -> float:
-    """A share, or NaN of nothing."""
+    """A share, which is NaN if the whole is zero."""
     return float(part / whole) if whole else math.nan

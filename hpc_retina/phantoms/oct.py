@@ -35,10 +35,10 @@ class Eye:
     def thickness_um(self, nasal_um: np.ndarray, superior_um: np.ndarray) -> np.ndarray:
         """(7, ...): each layer's thickness at these distances from the fovea."""
         rng = np.random.default_rng([self.seed, 0])
-        own = _THICKNESS_UM * rng.normal(1, 0.07, len(_THICKNESS_UM))
+        thicknesses = _THICKNESS_UM * rng.normal(1, 0.07, len(_THICKNESS_UM))
         pit = np.exp(-(nasal_um**2 + superior_um**2) / (2 * rng.uniform(380, 480) ** 2))
         nasal, superior = (np.tanh(distance / 2500) for distance in (nasal_um, superior_um))
-        layers = zip(own, _PIT, _NASAL_GAIN, _SUPERIOR_GAIN, strict=True)
+        layers = zip(thicknesses, _PIT, _NASAL_GAIN, _SUPERIOR_GAIN, strict=True)
         return np.stack(
             [t * (1 - p * pit) * (1 + n * nasal + s * superior) for t, p, n, s in layers]
         )

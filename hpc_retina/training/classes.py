@@ -24,9 +24,9 @@ def classes_of(train: ImageDataset, name: str, flag: str) -> list[Label]:
     column = train.table[name]
     classes = sorted(set(column[labelled(column)].tolist()))
     if len(classes) < 2:
-        found = f"only {class_name(name, classes[0])}" if classes else "no value"
+        present = f"only {class_name(name, classes[0])}" if classes else "no value"
         raise UserError(
-            f"The train images have {found} of {name}, and {flag} needs two classes or more.\n"
+            f"The train images have {present} of {name}, and {flag} needs two classes or more.\n"
             "Ingest with --labels, loosen --where, or choose another column."
         )
     if pd.api.types.is_float_dtype(column) or len(classes) > MAX_CLASSES:

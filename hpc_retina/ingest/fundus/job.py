@@ -75,7 +75,7 @@ class PhotographIngestion(Ingestion):
 
     @property
     def _first_rules(self) -> bool:
-        """Whether the set's masks are read as at first, when small lesions could vanish."""
+        """Whether masks are resized as in the first release, where small lesions could vanish."""
         return self.layout.ledger.rules == 1
 
     def settings(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class PhotographIngestion(Ingestion):
             }
             for part in self.recipe_parts
         ]
-        return settings | {"masks": [own for own in readings if own] or None}
+        return settings | {"masks": [reading for reading in readings if reading] or None}
 
     def check_first_masks(self) -> None:
         """Refuse a recipe that misreads its masks before the job is queued."""

@@ -92,8 +92,8 @@ def _letters_needed(line: np.ndarray, field: Field, image: Image.Image) -> int:
 
 def _letter_sized_marks(strokes: np.ndarray) -> np.ndarray:
     """The boxes (N, 4) of the connected marks that are the size of a letter or a word."""
-    found = ndimage.find_objects(ndimage.label(strokes, np.ones((3, 3)))[0])
-    boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in found], int).reshape(-1, 4)
+    slices = ndimage.find_objects(ndimage.label(strokes, np.ones((3, 3)))[0])
+    boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in slices], int).reshape(-1, 4)
     width, height = (boxes[:, 2:] - boxes[:, :2]).T
     sized = (height >= 5) & (height <= max(16, 0.08 * max(strokes.shape))) & (width <= 8 * height)
     return boxes[sized][np.argsort(-height[sized], kind="stable")[:_MAX_MARKS]]

@@ -83,16 +83,16 @@ def _files_beside(
 ) -> tuple[Entry, ...]:
     """A header holds the paths of the computer that wrote it, so only their last parts count."""
     folder, _ = _place(header)
-    found = []
+    companions = []
     for name in dict.fromkeys(map(file_name, paths)):
         on_disk = header.files[0].parent / name
         if (folder, fold(name)) in listed:
-            found.append(listed[folder, fold(name)])
+            companions.append(listed[folder, fold(name)])
         elif header.address is None and on_disk.is_file():  # the header alone was given as a source
             relative = header.name.removesuffix(file_name(header.name)) + name
             size = on_disk.stat().st_size
-            found.append(replace(header, name=relative, size=size, files=(on_disk,)))
-    return tuple(found)
+            companions.append(replace(header, name=relative, size=size, files=(on_disk,)))
+    return tuple(companions)
 
 
 def _repeats_a_cirrus_cube(entry: Entry, listed: Mapping[Place, Entry]) -> bool:

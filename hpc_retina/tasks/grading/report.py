@@ -113,7 +113,7 @@ def _curves(detections: Mapping[str, Detection]) -> Figure:
     """The ROC and calibration curves of the most frequent classes."""
     figure = Figure(figsize=(8.4, 4), layout="constrained")
     roc, calibration = figure.subplots(1, 2)
-    mixed = [name for name, one in detections.items() if 0 < one.positive.mean() < 1]
+    mixed = [name for name, task in detections.items() if 0 < task.positive.mean() < 1]
     frequent = sorted(mixed, key=lambda name: -detections[name].positive.sum())[:_MAX_CURVES]
     names = [name for name in mixed if name in frequent]
     for name in names:

@@ -1,4 +1,4 @@
-"""Reading the network's beliefs: for each boundary and column, a probability for every row."""
+"""The network's output: for each boundary and column, a probability for every row."""
 
 from typing import NamedTuple
 

@@ -160,5 +160,5 @@ def crop_loss(log_rows: Tensor, target: Tensor) -> Tensor:
         0, height - 1
     )
     weights = (-0.5 * ((near - target.clamp(min=0)) / _LABEL_SPREAD_PX) ** 2).softmax(dim=2)
-    found = (weights * log_rows.gather(2, near.long())).sum(dim=2)
-    return -(torch.where(inside, found, log_rows[:, :, -1]) * drawn).mean()
+    log_likelihood = (weights * log_rows.gather(2, near.long())).sum(dim=2)
+    return -(torch.where(inside, log_likelihood, log_rows[:, :, -1]) * drawn).mean()

@@ -51,7 +51,7 @@ def read_rows(path: Path, headings: Sequence[Sequence[str]]) -> Iterator[tuple[s
 
     def indices(present: Sequence[str]) -> list[int]:
         matches = ([present.index(name) for name in names if name in present] for names in headings)
-        return [found[0] for found in matches if found]
+        return [places[0] for places in matches if places]
 
     check_table_size(path.name, path.stat().st_size)
     sheets = read_sheets(

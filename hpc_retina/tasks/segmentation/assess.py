@@ -171,7 +171,7 @@ def _scores(counts: np.ndarray, ranking: bool = False) -> dict[str, float]:
 def pooled_statistics(image_counts: pd.Series, ranking: bool) -> Statistics:
     """The scores of some images together, from each one's counts."""
     counts = np.stack(image_counts.tolist()).astype(float)
-    dices = np.array([_scores(one)["dice"] for one in counts])
+    dices = np.array([_scores(of_image)["dice"] for of_image in counts])
     defined = np.isfinite(dices)
 
     def statistics(weights: np.ndarray) -> dict[str, float]:
