@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.config.masks import MaskKind, kind_by_name, mask_kinds
-from hpc_retina.store.resampling import resize_mask, resized_field
+from hpc_retina.store.resampling import KEPT_FIELDS, ResizedField, resize_mask, resized_field
 from hpc_retina.store.sets import SHUFFLED_SHARDS, ImageSet
+from hpc_retina.store.shards import Chunk
 from hpc_retina.store.tables import UNKNOWN
 
 PREDICTED = "predicted_"
@@ -24,8 +25,8 @@ class ImageDataset:
     """A row for each image, numbered from 0. `input` says which set it is from, counting from 1."""
     places: np.ndarray
     """(N, 2): each row's set and its position there."""
-    _last_fields: dict[tuple[ImageSet, int], np.ndarray] = field(default_factory=dict, init=False)
-    """The fields of view that the last `pictures` resized, which `masks` usually wants next."""
+    _resized_fields: dict[Chunk, ResizedField] = field(default_factory=dict, init=False)
+    """By their stored bytes, so that a field that many images share is decompressed once."""
 
     @classmethod
     def of(cls, sets: Sequence[ImageSet], size: int) -> "ImageDataset":
@@ -60,7 +61,6 @@ class ImageDataset:
 
     def pictures(self, rows: Iterable[int]) -> np.ndarray:
         """The photographs, uint8 (N, size, size, 3)."""
-        self._last_fields.clear()
         return self._stack(self._picture, rows)
 
     def images(self, rows: Iterable[int]) -> np.ndarray:
@@ -107,13 +107,20 @@ class ImageDataset:
     def _picture(self, images: ImageSet, position: int) -> np.ndarray:
         if images.size == self.size:
             return images.image(position)
-        resized = resized_field(images.mask(position), self.size)
-        self._last_fields[images, position] = resized.inside
-        return resized.resize(images.image(position))
+        return self._resized_field(images, position).resize(images.image(position))
 
     def _field(self, images: ImageSet, position: int) -> np.ndarray:
-        known = self._last_fields.get((images, position))
-        return resize_mask(images.mask(position), self.size) if known is None else known
+        if images.size == self.size:
+            return images.mask(position)
+        return self._resized_field(images, position).inside
+
+    def _resized_field(self, images: ImageSet, position: int) -> ResizedField:
+        stored = images.stored_mask(position)
+        if (resized := self._resized_fields.get(stored)) is None:
+            if len(self._resized_fields) >= KEPT_FIELDS:
+                self._resized_fields.clear()
+            resized = self._resized_fields[stored] = resized_field(images.mask(position), self.size)
+        return resized
 
     def _stack(
         self, read: Callable[[ImageSet, int], np.ndarray], rows: Iterable[int]

@@ -12,6 +12,7 @@ from hpc_retina.config.masks import MaskKind
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
 
+KEPT_FIELDS = 256
 _HALF = 127
 _NEIGHBOURS = np.indices((3, 3)).reshape(2, 9, 1) - 1
 _TRIMMED_SHARE = 0.0013
@@ -48,7 +49,7 @@ def resized_field(fov: np.ndarray, size: int) -> ResizedField:
     return _resized_field(np.packbits(fov).tobytes(), len(fov), size)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=KEPT_FIELDS)
 def _resized_field(packed_fov: bytes, side: int, size: int) -> ResizedField:
     """Kept, since it costs twice as much as resizing a picture, and a camera gives few fields."""
     fov = np.unpackbits(np.frombuffer(packed_fov, np.uint8), count=side**2).reshape(side, side)

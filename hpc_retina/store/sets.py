@@ -20,6 +20,7 @@ from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import SET, damaged, lost_shards, recorded_shards, require_intact
 from hpc_retina.store.pictures import captioned, write_grid
 from hpc_retina.store.shards import (
+    Chunk,
     ShardReader,
     open_shard,
     partial_checksums,
@@ -201,6 +202,11 @@ class ImageSet(ShardedSet):
     def mask(self, position: int) -> np.ndarray:
         """The field of view, bool (H, W)."""
         return self._read("mask", position) != 0
+
+    def stored_mask(self, position: int) -> Chunk:
+        """The field of view, still compressed: a quick key for what is derived from it."""
+        with self._at(position) as (reader, row):
+            return reader.chunk("mask", row)
 
     def annotation(self, name: str, position: int) -> np.ndarray:
         """A drawn mask, bool (H, W). It means nothing where the column `has_<name>` is false."""

@@ -269,12 +269,20 @@ class ShardReader:
             )
 
     def read(self, array: str, row: int) -> np.ndarray:
-        if array not in self._arrays:
-            self._arrays[array] = _ArrayReader(self._file[array])
-        pixels = self._arrays[array].read(row)
+        pixels = self._array(array).read(row)
         if self._checksums and crc32(pixels.data) != self._checksums[array][row]:
             raise damaged(self._path, f"row {row} of {array} does not match its checksum")
         return pixels
+
+    def chunk(self, array: str, row: int) -> Chunk:
+        """A row as it is stored, unchecked, and its recorded checksum (0 if there is none)."""
+        recorded = int(self._checksums[array][row]) if self._checksums else 0
+        return Chunk(self._array(array).stored(row), recorded)
+
+    def _array(self, name: str) -> "_ArrayReader":
+        if name not in self._arrays:
+            self._arrays[name] = _ArrayReader(self._file[name])
+        return self._arrays[name]
 
 
 class _ArrayReader:
@@ -285,11 +293,17 @@ class _ArrayReader:
         self._gzip = dataset.compression is not None
 
     def read(self, row: int) -> np.ndarray:
-        pixels, corner = np.empty(self._shape, np.uint8), (row, *[0] * len(self._shape))
+        pixels = np.empty(self._shape, np.uint8)
         flat = pixels.reshape(-1)
         if self._gzip:
-            stored = self._dataset.read_direct_chunk(corner)[1]
-            flat[:] = np.frombuffer(isal_zlib.decompress(stored, bufsize=flat.size), np.uint8)
+            inflated = isal_zlib.decompress(self.stored(row), bufsize=flat.size)
+            flat[:] = np.frombuffer(inflated, np.uint8)
         else:
-            self._dataset.read_direct_chunk(corner, out=flat)
+            self._dataset.read_direct_chunk(self._corner(row), out=flat)
         return pixels
+
+    def stored(self, row: int) -> bytes:
+        return bytes(self._dataset.read_direct_chunk(self._corner(row))[1])
+
+    def _corner(self, row: int) -> tuple[int, ...]:
+        return row, *[0] * len(self._shape)
