@@ -1,5 +1,6 @@
 """Sets: folders of shards. A set is finished once it holds `set.json`."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
@@ -37,6 +38,8 @@ NOT_SCREENED = "Not screened: these images may be near-copies of patients' photo
 _SCREENING_UNKNOWN = (
     "Perhaps not screened: the set does not record it, so treat these images as patient data."
 )
+_ROW_BYTES, _BOUNDARY_BYTES = 1000, 30_000
+"""About what a row of the table and a B-scan's boundaries take, with HDF5's indexes."""
 _PREVIEW_COUNT = 64
 _PREVIEW_PX = 160
 _READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError, isal_zlib.error)
@@ -58,6 +61,7 @@ class ShardedSet(ABC):
     """Whether a shard without row checksums is checked in full before it is first read from."""
     open_shards = 16
     """How many shards stay open. HDF5 keeps half a megabyte or more for each."""
+    _table_stride = 1
 
     def __init__(self, path: Path, where: Mapping[str, Sequence[str]] | None = None) -> None:
         self.path, self.where = path, dict(where or {})
@@ -98,6 +102,21 @@ class ShardedSet(ABC):
         if count := next((n for n in counts if self.identity_of_first(n) == identity), None):
             self.shards, self._starts = self.shards[:count], self._starts[: count + 1]
 
+    @property
+    def label_bytes(self) -> int:
+        """Roughly how much is read to check all of the set's labels."""
+        return _ROW_BYTES * int(self._starts[-1]) + _BOUNDARY_BYTES * self.manifest.get("scans", 0)
+
+    def sample(self, stride: int) -> Self:
+        """This set, with only one shard in every `stride` in its `table`.
+
+        The last is one of them, since a folder named val is listed last.
+        """
+        sample = copy.copy(self)
+        sample.__dict__.pop("table", None)
+        sample._table_stride = stride
+        return sample
+
     def shard_start(self, shard: int) -> int:
         return int(self._starts[shard])
 
@@ -122,7 +141,8 @@ class ShardedSet(ABC):
     @cached_property
     def table(self) -> pd.DataFrame:
         """All matching rows, indexed by their position in the whole set."""
-        tables = [table for table in map(self.shard_table, range(len(self.shards))) if len(table)]
+        shards = range(len(self.shards))[:: -self._table_stride][::-1]
+        tables = [table for table in map(self.shard_table, shards) if len(table)]
         if not tables:
             raise self._no_match()
         return pd.concat(tables)

@@ -279,10 +279,10 @@ class VolumeSet(ShardedSet):
         with self._group(position) as (group, row):
             return _read_volume(group, row, slice(None), bscans)
 
-    def scan(self, position: int, scan: int) -> Volume:
+    def scan(self, position: int, scan: int, *, bscans: bool = True) -> Volume:
         """One B-scan with everything that belongs to it, as a volume of one."""
         with self._group(position) as (group, row):
-            return _read_volume(group, row, slice(scan, scan + 1), True)
+            return _read_volume(group, row, slice(scan, scan + 1), bscans)
 
     def bscan(self, position: int, scan: int) -> np.ndarray:
         """uint8 or uint16 (rows, columns)."""

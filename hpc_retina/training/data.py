@@ -32,6 +32,9 @@ class TrainingData(Generic[DatasetT]):
     """The folder of each set of pretrained weights, by the name of its setting."""
     parent: Run | None = None
     """The run that --init names."""
+    shapes_only: bool = False
+    """Set when a method is built on the login node, only to see its tensors' shapes. Its
+    `__init__` should then read no image."""
 
 
 def select_images(

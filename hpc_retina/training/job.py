@@ -1,6 +1,8 @@
 """`train`: fit one method to one or more sets."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -35,6 +37,7 @@ from hpc_retina.training.report import write_training_report
 from hpc_retina.training.state import TrainState
 
 _GRID_BYTES_PER_PIXEL = 60  # some 40 pictures in a PNG file; the report holds up to five more
+_DRY_RUN_LABEL_BYTES = 40 * 10**6
 
 
 def train(method: str, **options: Any) -> Path:
@@ -217,9 +220,25 @@ class TrainJob(DistributedJob):
         if self.made_nothing():
             checkpoints.checkpoint_path(self.out, 0).unlink(missing_ok=True)
 
+    def select_from_sample(self) -> None:
+        """For a dry run on large sets: choose the data from the labels of some shards only."""
+        stride = math.ceil(sum(images.label_bytes for images in self.sets) / _DRY_RUN_LABEL_BYTES)
+        if stride == 1:
+            return
+        sampled = replace(self)
+        sampled.sets = [images.sample(stride) for images in self.sets]
+        with suppress(UserError):  # the other shards may hold what is missing, so all are then read
+            data, notes = sampled.selection
+            note = f"The dry run checks one shard in {stride:,}, and these counts are of those."
+            if len(data.val):
+                self.selection = data, [note, *notes]
+
+    def _unfitted_method(self) -> Method[Any, Any]:
+        return self.method_class(self.config, replace(self.selection[0], shapes_only=True))
+
     def weight_bytes(self) -> tuple[int, int]:
         """The sizes of a checkpoint, with two optimiser slots for each weight, and of the model."""
-        state = TrainState(self.method_class(self.config, self.selection[0]))
+        state = TrainState(self._unfitted_method())
         learnt = sum(weight.nbytes for weight in state.method.parameters() if weight.requires_grad)
         checkpoint = sum(tensor.nbytes for tensor in state.networks.values()) + 2 * learnt
         return checkpoint, sum(tensor.nbytes for tensor in state.best.state_dict().values())
@@ -237,9 +256,10 @@ class TrainJob(DistributedJob):
             )
         if self.method not in BUILT_IN_METHODS:
             check_architectures(method_spec(self.method))
+        if self.options.dry_run:
+            self.select_from_sample()
         if self.parent:  # refuse another architecture before the job is queued
-            method = self.method_class(self.config, self.selection[0])
-            finetuning.initialize_from_parent(method, self.parent)
+            finetuning.initialize_from_parent(self._unfitted_method(), self.parent)
         return [f"Training {self.method} for {self.config.images:,} images.", *self.selection[1]]
 
     def progress(self) -> tuple[int, int]:

@@ -119,6 +119,8 @@ class TuneJob(SearchJob):
                 shutil.rmtree(trial.folder)
 
     def plan(self) -> list[str]:
+        if self.options.dry_run:
+            self._base.select_from_sample()
         data, notes = self._base.selection
         if not len(data.val):
             raise UserError(

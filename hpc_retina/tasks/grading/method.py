@@ -83,8 +83,9 @@ class GraderMethod(Method[GraderConfig, Grader]):
         model.backbone.requires_grad_(False)
         for block in list(model.backbone.blocks)[::-1][: self.config.tuned_blocks]:
             block.requires_grad_(True)
-        batches = train.spread(_STANDARDISING_COUNT, _BATCH)
-        model.standardise([to_unit(train.images(rows)) for rows in batches])
+        if not self.data.shapes_only:
+            batches = train.spread(_STANDARDISING_COUNT, _BATCH)
+            model.standardise([to_unit(train.images(rows)) for rows in batches])
         return model
 
     @classmethod
@@ -226,7 +227,9 @@ class SimulatedFaultsMethod(GraderMethod):
         self.augments = self.caches_features = self.batch_in_one_process = False
 
     def _choose_images(self) -> tuple[list[Label], np.ndarray]:
-        self.datasets = {"train": _sharpest(self.data.train), "val": _sharpest(self.data.val)}
+        self.datasets = {"train": self.data.train, "val": self.data.val}
+        if not self.data.shapes_only:
+            self.datasets = {split: _sharpest(images) for split, images in self.datasets.items()}
         classes: list[Label] = list(range(len(CODES["quality"])))
         return classes, np.ones(len(classes))
 

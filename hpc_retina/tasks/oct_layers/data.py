@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hpc_retina.errors import UserError
-from hpc_retina.store.volumes import VolumeSet
+from hpc_retina.store.volumes import Volume, VolumeSet
 from hpc_retina.tasks.oct_layers.framing import Geometry, Unsuitable, columns_in_turn, frame_of
 from hpc_retina.training.data import TrainingData, shared_with_train
 
@@ -101,12 +101,22 @@ class ScanDataset:
     def scan(self, row: int) -> Scan:
         place = self.table.iloc[row]
         volume = self.sets[place["set"]].scan(place["position"], place["scan"])
-        assert volume.bscans is not None and volume.boundaries is not None
+        assert volume.bscans is not None
+        bscan = volume.bscans[0].take(columns_in_turn(volume.order, volume.shape[2]), axis=1)
+        return Scan(bscan, self._boundaries_of(volume), place["geometry"])
+
+    def boundaries(self, row: int) -> np.ndarray:
+        """Those of `scan`, without reading its pixels."""
+        place = self.table.iloc[row]
+        volumes = self.sets[place["set"]]
+        return self._boundaries_of(volumes.scan(place["position"], place["scan"], bscans=False))
+
+    def _boundaries_of(self, volume: Volume) -> np.ndarray:
+        assert volume.boundaries is not None
         lines = dict(zip(volume.boundary_names, volume.boundaries[0], strict=True))
         absent = np.full(volume.shape[2], np.nan, np.float32)
         boundaries = np.stack([lines.get(name, absent) for name in self.boundary_names])
-        turn = columns_in_turn(volume.order, volume.shape[2])
-        return Scan(volume.bscans[0].take(turn, axis=1), boundaries[:, turn], place["geometry"])
+        return boundaries[:, columns_in_turn(volume.order, volume.shape[2])]
 
 
 def _common_geometry(scans: Sequence[Geometry]) -> Geometry:

@@ -83,7 +83,8 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
             self.model = NetworkSegmenter(**spec, width=config.width, depth=config.depth)
         else:
             self.model = model = PatchSegmenter(**spec)
-            model.set_patches(self._patches())
+            if not data.shapes_only:
+                model.set_patches(self._patches())
         self.model.set_prior(prior)
         counts = np.isfinite(drawn).sum(axis=0)
         self.model.judged.copy_(torch.tensor(counts >= _JUDGED_SHARE * counts.max(1)[:, None]))
@@ -128,10 +129,10 @@ class LayersMethod(Method[LayersConfig, LayerModel]):
         """Some training rows, and their (n, K, M) boundaries in each mirror, at one scale."""
         dataset, rows, shapes = self.dataset, [], []
         for row in dataset.spread(_PRIOR_SCANS):
-            scan = dataset.scan(row)
-            frame = frame_of(scan.geometry, dataset.geometry)
-            lines = np.full((len(scan.boundaries), dataset.geometry.columns), np.nan)
-            lines[:, frame.first : frame.first + frame.columns] = frame.lines(scan.boundaries)
+            boundaries = dataset.boundaries(row)
+            frame = frame_of(dataset.table["geometry"][row], dataset.geometry)
+            lines = np.full((len(boundaries), dataset.geometry.columns), np.nan)
+            lines[:, frame.first : frame.first + frame.columns] = frame.lines(boundaries)
             views = [lines[:, ::way][:, :: self.column_step] for way in self.mirrors]
             if all(np.isfinite(view).any() for view in views):
                 rows.append(row)

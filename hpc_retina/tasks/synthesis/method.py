@@ -202,6 +202,8 @@ class DecoderMethod(SynthesisMethod[SynthesisConfigT]):
         super().__init__(config, data, config.condition)
         shape = data.size, config.latent_size, config.width, config.depth
         self.model = RetinaDecoder(*shape, batch_norm, **self.class_spec)
+        if data.shapes_only:
+            return
         rows = np.linspace(0, len(self.examples.dataset) - 1, LAYOUTS).round().astype(int)
         batch = {name: torch.from_numpy(array) for name, array in self.examples.read(rows).items()}
         self.model.adapt(to_unit(batch["images"]), Layout.of(batch))
