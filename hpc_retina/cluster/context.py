@@ -64,8 +64,8 @@ class JobContext:
         self._store(job)
 
     def _store(self, job: Job) -> None:
-        with atomic_write(self.private / "job.pickle") as scratch:
-            scratch.write_bytes(pickle.dumps(job))
+        with atomic_write(self.private / "job.pickle") as scratch, scratch.open("wb") as file:
+            pickle.dump(job, file)
 
     def load(self) -> Job:
         self.attempt.guard_writes()

@@ -232,25 +232,36 @@ class Ingestion(SetJob):
         return None
 
     def finish(self, recipe: Recipe) -> None:
-        record = SourceRecord(self.out)
-        record.confirm(self._touched_sources(record))
-        record.save(self.parts())
-        tables, people = [], {}
-        for shard in self.parts():
-            with open_shard(shard) as file:
-                tables.append(read_columns(file))
-                people.update(read_header_patients(file))
-        notes = []
-        if stored := [table for table in tables if len(table)]:
-            table = pd.concat(stored, ignore_index=True)
-            self._check_every_source_is_used(set(table["source"]))
-            stated = {item.entry.name for item in self.items if item.patient_stated}
-            problems = self.catalogue.problems + divided_patients(table, people, stated)
-            notes = self._conclude(table, replace(self.catalogue, problems=problems))
+        # Each stage frees what it read. Together they would take gigabytes for a million files.
+        self._confirm_sources()
+        notes = self._audit_rows()
+        if notes is not None:
             for batch in self.layout.ledger.batches:
                 batch.finished = True
             self.layout.ledger.write(self.out)
-        self._finish_set(recipe, notes)
+        self._finish_set(recipe, notes or [])
+
+    def _confirm_sources(self) -> None:
+        record = SourceRecord(self.out)
+        record.confirm(self._touched_sources(record))
+        record.save(self.parts())
+
+    def _audit_rows(self) -> list[str] | None:
+        """Check the stored rows, and return sentences for the summary. None if there is no row."""
+        tables, people = [], {}
+        for shard in self.parts():
+            with open_shard(shard) as file:
+                if len(table := read_columns(file)):
+                    tables.append(table)
+                people.update(read_header_patients(file))
+        if not tables:
+            return None
+        table = pd.concat(tables, ignore_index=True)
+        tables.clear()
+        self._check_every_source_is_used(set(table["source"]))
+        stated = {item.entry.name for item in self.items if item.patient_stated}
+        problems = self.catalogue.problems + divided_patients(table, people, stated)
+        return self._conclude(table, replace(self.catalogue, problems=problems))
 
     def _check_every_source_is_used(self, stored: set[str]) -> None:
         # A file that is given by name is skipped like any other.
