@@ -1,12 +1,15 @@
 """A search's trials on disk. Their folders hold the search's whole state."""
 
+import filecmp
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from hpc_retina.store import runs
+from hpc_retina.store.atomic import atomic_write
 from hpc_retina.store.formats import read_versioned, write_versioned
 
 TRIALS, TRIAL, RESULT = "trials", "trial.json", "result.json"
@@ -96,6 +99,18 @@ def ranked(trials: Iterable[Trial], sign: int) -> list[tuple[Trial, float]]:
     scored = [(t, t.result.objective) for t in trials if t.result]
     complete = [(trial, value) for trial, value in scored if value is not None]
     return sorted(complete, key=lambda pair: (-sign * pair[1], pair[0].number))
+
+
+def share_screen(folder: Path) -> None:
+    """Make a trial's near-copy screen a hard link to another trial's, if the two are equal.
+
+    A screen depends only on the training images, and can take gigabytes.
+    """
+    screen = folder / runs.SCREEN
+    others = (file for file in sorted(folder.parent.glob(f"*/{runs.SCREEN}")) if file != screen)
+    if screen.exists() and (other := next(others, None)) and filecmp.cmp(screen, other, False):
+        with suppress(OSError), atomic_write(screen) as scratch:  # not every filesystem can link
+            scratch.hardlink_to(other)
 
 
 def prune(trial: Trial) -> None:

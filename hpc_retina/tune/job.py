@@ -20,6 +20,7 @@ from hpc_retina.store.atomic import write_text
 from hpc_retina.store.defaults import Defaults
 from hpc_retina.store.formats import write_versioned
 from hpc_retina.store.manifests import SEARCH
+from hpc_retina.store.origins import with_origins
 from hpc_retina.store.tables import describe_where
 from hpc_retina.store.trials import (
     BEST,
@@ -30,6 +31,7 @@ from hpc_retina.store.trials import (
     count_ended,
     ranked,
     read_trials,
+    share_screen,
     trial_folder,
 )
 from hpc_retina.training import checkpoints
@@ -174,9 +176,17 @@ class TuneJob(SearchJob):
                 training.check_sets()
             except UserError as error:
                 raise SearchHalted(error) from None
-            return training.run(distributed, stop, observe)
+            trained = training.run(distributed, stop, observe)
+            if trained and distributed.is_main and not trial.result:
+                self._make_run(training)
+            return trained
 
         run_trial(self.space, trial, fit, distributed, should_stop)
+
+    def _make_run(self, training: TrainJob) -> None:
+        """Make a trial's folder a run like any other, while it still has its checkpoint."""
+        training.finish(with_origins(make_recipe(training), training.upstream()))
+        share_screen(training.out)
 
     def finish(self, recipe: Recipe) -> None:
         space, trials = self.space, read_trials(self.out)
@@ -190,9 +200,8 @@ class TuneJob(SearchJob):
             )
         winner, value = order[0]
         training = self._training(space.config(winner.values), winner.folder)
-        training.finish(
-            make_recipe(training)
-        )  # so that the winner's folder is a run like any other
+        if not (winner.folder / runs.MANIFEST).exists():  # it ended under the first release
+            self._make_run(training)
         heading = (
             f"# Trial {winner.number} of {len(trials)}: {space.measure} = {value!r}\n"
             f"# On a CPU, `train` repeats it exactly on the same data with --workers "
