@@ -5,8 +5,9 @@ either cohort is not stated, equal ids may be one person, and are treated as one
 a known patient matches only by its pixels.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,10 +28,11 @@ class Overlap(IntEnum):
     """Why a row may not be scored. Where several reasons hold, the highest counts."""
 
     NONE = 0
-    PATIENTS_UNLISTED = 1
-    SAME_ID = 2
-    MARKED_BY_ENHANCE = 3
-    SAME_PATIENT = 4
+    TEST_IN_CROSS_VALIDATION = 1
+    PATIENTS_UNLISTED = 2
+    SAME_ID = 3
+    MARKED_BY_ENHANCE = 4
+    SAME_PATIENT = 5
 
 
 def record_seen(table: pd.DataFrame, cohort: str = "") -> Seen:
@@ -79,25 +81,34 @@ class SeenPatients:
 
     `other_cohort` is the user's statement that the set's patients are other people than the runs'.
     The whole set's table is read, whatever its filter: any one image can give its patient away.
+
+    A run of a cross-validation is scored on its own fold, and not on the test split as well.
     """
 
     def __init__(
         self, images: ShardedSet, runs: Collection[Run], other_cohort: bool = False
     ) -> None:
         self._images, self._runs, self._other_cohort = images, runs, other_cohort
-        for run in runs if other_cohort else ():
-            if images.identity in run.manifest["recipe"]["inputs"].get("data", ()):
+        trained_here = [r for r in runs if images.identity in _recipe(r)["inputs"].get("data", ())]
+        for run in trained_here if other_cohort else ():
+            # On its own set, the statement can only be about the unlisted patients of a parent.
+            if not (run.seen and run.seen.others):
                 raise UserError(
                     f"{run.path} was trained on {images.path}, so that is not another cohort.\n"
                     "Leave out --other-cohort."
                 )
         seen = [run.seen for run in runs if run.seen]
-        self._finder = OverlapFinder(seen, images.cohort, other_cohort)
+        self._finder = OverlapFinder(seen, images.cohort, other_cohort and not trained_here)
         for start in range(0, len(images.shards), _SHARDS_AT_ONCE):
             shards = range(len(images.shards))[start : start + _SHARDS_AT_ONCE]
             tables = [images.all_rows(shard).filter(items=_IDENTIFYING) for shard in shards]
             if tables := [table for table in tables if len(table)]:
                 self._finder.search(pd.concat(tables))
+        has_fold = any(_recipe(run)["settings"].get("fold") for run in runs)
+        self._cross_validates = has_fold and any(
+            self._finder.overlaps(table[table["split"] != "test"]).any()
+            for table in map(images.shard_table, images.shard_counts)
+        )
 
     def among(self, table: pd.DataFrame) -> NDArray[np.bool_]:
         """Which of these rows of the set no score may include."""
@@ -126,6 +137,11 @@ class SeenPatients:
             )
         if count := counts[Overlap.PATIENTS_UNLISTED]:
             notes.append(f"Left out, since a model's patients are not all known: {count:,}.")
+        if count := counts[Overlap.TEST_IN_CROSS_VALIDATION]:
+            notes.append(
+                f"Left out, since a cross-validation does not use the test split: {count:,}. To "
+                "score only those, pass --where split=test."
+            )
         if self._images.manifest["recipe"]["settings"].get("other_cohort"):
             notes.append(
                 f"When {self._images.path.name} was made, the user stated that its patients are "
@@ -140,8 +156,15 @@ class SeenPatients:
                 unlisted[:] = True
             elif run.seen.others:
                 unlisted |= (table["split"] != "test").to_numpy()
-        overlaps = self._finder.overlaps(table)
-        return np.where(unlisted, np.maximum(overlaps, Overlap.PATIENTS_UNLISTED), overlaps)
+        overlaps = np.maximum(self._finder.overlaps(table), unlisted * Overlap.PATIENTS_UNLISTED)
+        if self._cross_validates:
+            is_test = (table["split"] == "test").to_numpy()
+            overlaps = np.maximum(overlaps, is_test * Overlap.TEST_IN_CROSS_VALIDATION)
+        return np.asarray(overlaps, np.int64)
+
+
+def _recipe(run: Run) -> Mapping[str, Any]:
+    return run.manifest["recipe"]
 
 
 def run_notes(runs: Collection[Run], other_cohort: bool) -> list[str]:

@@ -135,6 +135,7 @@ MIGRATIONS: Mapping[str, Sequence[Callable[[Content], Content]]] = {
     "screen": [],
     "trial": [_trial_1_to_2],
     "trial result": [],
+    "tracking": [],
     # TOML files that users edit too. One that states no format has format 1.
     "config": [_config_1_to_2],
     "space": [_space_1_to_2],

@@ -1,12 +1,36 @@
 """The settings of `train` that do not belong to a method."""
 
+import re
+from importlib.util import find_spec
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from hpc_retina.builtin import RunLocation
 from hpc_retina.config.base import Added, Input, Location, OneOrMany, Settings
 from hpc_retina.config.placement import PluginSettings, SetCommand
+
+MAX_FOLDS = 100
+
+
+def _check_fold(typed: str) -> str:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", typed)
+    number, count = map(int, match.groups()) if match else (0, 0)
+    if not (1 <= number <= count and 2 <= count <= MAX_FOLDS):
+        raise ValueError(
+            f"write it as K/N, such as 2/5, with 2 to {MAX_FOLDS} folds that are counted from 1"
+        )
+    return f"{number}/{count}"
+
+
+def _check_installed(tracker: str) -> str:
+    if not find_spec(tracker):
+        raise ValueError(f"it is not installed; run pip install 'hpc-retina[{tracker}]'")
+    return tracker
+
+
+Fold = Annotated[str, AfterValidator(_check_fold)]
+Tracker = Annotated[Literal["wandb", "mlflow"], AfterValidator(_check_installed)]
 
 
 class RuntimeConfig(Settings):
@@ -22,6 +46,9 @@ class RuntimeConfig(Settings):
     """DataLoader processes for each worker (default: its spare cores beside a GPU, and else 0)."""
     compile: bool | None = None
     """Use torch.compile (default: on a recent GPU, for 5,000 steps or more, if it is faster)."""
+    track: Annotated[Tracker | None, Added(before=None)] = None
+    """Also send the losses, validation measures and numeric settings to Weights & Biases or MLflow.
+    Nothing else is sent (default: nothing is sent)."""
 
 
 class TrainSettings(RuntimeConfig, PluginSettings, SetCommand):
@@ -38,3 +65,6 @@ class TrainSettings(RuntimeConfig, PluginSettings, SetCommand):
     """A TOML file of settings, applied after the preset and before the flags."""
     init: Annotated[RunLocation | None, Input] = None
     """Fine-tune: start from the weights of this earlier run. Scores leave out its patients too."""
+    fold: Annotated[Fold | None, Added(before=None)] = None
+    """Cross-validate: K/N, such as 2/5, holds out the Kth of N folds of the train and val patients.
+    Test patients are in no fold."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -29,12 +29,14 @@ from hpc_retina.training import checkpoints, finetuning
 from hpc_retina.training.config import TrainSettings
 from hpc_retina.training.data import TrainingData, seen_in
 from hpc_retina.training.distributed import DistributedContext
+from hpc_retina.training.folds import HeldOut
 from hpc_retina.training.loop import Observer, fit
 from hpc_retina.training.method import Method
 from hpc_retina.training.models import check_architectures
 from hpc_retina.training.presets import config_text, preset_values, resolve_config
 from hpc_retina.training.report import write_training_report
 from hpc_retina.training.state import TrainState
+from hpc_retina.training.tracking import tracking
 
 _GRID_BYTES_PER_PIXEL = 60  # some 40 pictures in a PNG file; the report holds up to five more
 _DRY_RUN_LABEL_BYTES = 40 * 10**6
@@ -146,6 +148,7 @@ class TrainJob(DistributedJob):
     @cached_property
     def selection(self) -> tuple[TrainingData, list[str]]:
         """The training data, and sentences that count it."""
+        held_out = HeldOut(self.sets, self.options.fold) if self.options.fold else None
         data, notes = self.method_class.select_data(self.config, self.sets)
         data = replace(data, pretrained=self.weights, parent=self.parent)
         tables = [images.table for images in self.sets]
@@ -158,7 +161,14 @@ class TrainJob(DistributedJob):
         if self.parent:
             data, left_out = finetuning.without_parents_patients(self.sets, data, self.parent)
             notes += [f"Fine-tuning from the weights of {self.parent.path.name}.", *left_out]
+        if held_out:
+            notes += held_out.check(self._seen(data))
         return data, notes + self.method_class.check(self.config, data)
+
+    def _seen(self, data: TrainingData) -> list[runs.Seen]:
+        """Everyone whom the model will have seen, itself or through other models."""
+        inherited = [finetuning.inherited_patients(self.parent)] if self.parent else []
+        return [*seen_in(self.sets, data), *inherited]
 
     def upstream(self) -> Sequence[Path]:
         awaited = [] if self.resolved else self.config_sources()
@@ -170,7 +180,11 @@ class TrainJob(DistributedJob):
             config = method_spec(self.method).config.check({**self.preset, **self.flags})
             known = set(self.flags)
         values = config.model_dump(mode="json", include=known, exclude={*config.marked(Pretrained)})
-        return {"method": self.method, "where": self.options.where, **values}
+        return {
+            "method": self.method,
+            **self.options.model_dump(include={"where", "fold"}),
+            **values,
+        }
 
     def inputs(self) -> dict[str, Any]:
         inputs: dict[str, Any] = {"data": [images.identity for images in self.sets]}
@@ -278,14 +292,19 @@ class TrainJob(DistributedJob):
         if distributed.is_main:
             write_text(self.out / runs.CONFIG, config_text(self.method, self.config))
         method, data = self.method_class, self.selection[0]
-        return fit(
-            self.out, method, self.config, data, distributed, should_stop, self.options, observe
-        )
+        with ExitStack() as stack:
+            if self.options.track and distributed.is_main:
+                settings = self.config.model_dump(exclude={*self.config.unused_settings()})
+                if self.options.fold:
+                    settings["fold"] = int(self.options.fold.partition("/")[0])
+                stack.enter_context(tracking(self.options.track, self.out, settings))
+            return fit(
+                self.out, method, self.config, data, distributed, should_stop, self.options, observe
+            )
 
     def finish(self, recipe: Recipe) -> None:
         (data, notes), counters = self.selection, checkpoints.last_counters(self.out)
-        inherited = [finetuning.inherited_patients(self.parent)] if self.parent else []
-        runs.write_seen(self.out, [*seen_in(self.sets, data), *inherited])
+        runs.write_seen(self.out, self._seen(data))
         method = self.method_class
         validation = runs.validation_at(self.out, counters.best_images)
         facts: Mapping[str, Any] = {
