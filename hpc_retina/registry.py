@@ -135,6 +135,7 @@ ASSESSMENTS = (
 
 RESULT_READERS = {
     "run": "tasks.comparison.runs:read_run",
+    "search": "tasks.comparison.runs:read_search",
     "grade": "tasks.grading.comparable:read_grading",
     "segmentation": "tasks.segmentation.comparable:read_segmentation",
     "layers": "tasks.oct_thickness.comparable:read_layers",
@@ -142,6 +143,14 @@ RESULT_READERS = {
     "synthesis assessment": "tasks.synthesis.comparable:read_synthesis",
 }
 """What reads a folder for `compare`, by the `kind` in its manifest or else by its command."""
+
+APPLYING_COMMANDS = {
+    "tasks.grading.networks:Grader": "grade",
+    "tasks.enhancement.networks:Enhancer": "enhance",
+    "tasks.segmentation.model:Segmenter": "segment",
+    "tasks.oct_layers.model:LayerModel": "segment",
+}
+"""The command that applies each kind of model to a set, for `compare --data`."""
 
 _plugin_methods: dict[str, MethodSpec] = {}
 

@@ -131,3 +131,12 @@ def shuffled(image, rng):
 def training_data(method, config, path):
     method_class = method_spec(method).method_class(config)
     return method_class.select_data(config, [method_class.open_set(path, {})])[0]
+
+
+def compile_latex(file, folder):
+    """Run pdflatex on a copy of `file` in `folder`, and check that the table fits the page."""
+    (folder / "paper.tex").write_bytes(file.read_bytes())
+    command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
+    answer = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert not answer.returncode, answer.stdout
+    assert "Overfull" not in answer.stdout, answer.stdout

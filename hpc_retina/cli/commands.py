@@ -134,11 +134,13 @@ def train(
     preset: str | None = None,
     config: str | Path | None = None,
     init: str | Path | None = None,
+    fold: str | None = None,
     checkpoint_minutes: float = 5,
     micro_batch: int | None = None,
     precision: Literal["auto", "float32", "bfloat16"] = "auto",
     loader_workers: int | None = None,
     compile: bool | None = None,
+    track: Literal["wandb", "mlflow"] | None = None,
     plugin: str | Path | Sequence[str | Path] = [],
     where: str | Sequence[str] | dict[str, Any] = {},
     workers: int | None = None,
@@ -247,6 +249,8 @@ def train(
         config: A TOML file of settings, applied after the preset and before the flags.
         init: Fine-tune: start from the weights of this earlier run. Scores leave out its patients
             too.
+        fold: Cross-validate: K/N, such as 2/5, holds out the Kth of N folds of the train and val
+            patients. Test patients are in no fold.
         checkpoint_minutes: Minutes between checkpoints: the most training that a sudden crash can
             lose.
         micro_batch: To save memory, pass at most this many images at a time and accumulate their
@@ -256,6 +260,8 @@ def train(
             and else 0).
         compile: Use torch.compile (default: on a recent GPU, for 5,000 steps or more, if it is
             faster).
+        track: Also send the losses, validation measures and numeric settings to Weights & Biases or
+            MLflow. Nothing else is sent (default: nothing is sent).
         plugin: A Python file that declares a method of your own. Repeat the flag for several files.
         where: Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable
             split=test. The operators != < <= > >= work too, in quotes ('age>=50'), and leave out
@@ -453,6 +459,7 @@ def tune(
     precision: Literal["auto", "float32", "bfloat16"] = "auto",
     loader_workers: int | None = None,
     compile: bool | None = None,
+    track: Literal["wandb", "mlflow"] | None = None,
     plugin: str | Path | Sequence[str | Path] = [],
     where: str | Sequence[str] | dict[str, Any] = {},
     workers: int | None = None,
@@ -494,6 +501,8 @@ def tune(
             and else 0).
         compile: Use torch.compile (default: on a recent GPU, for 5,000 steps or more, if it is
             faster).
+        track: Also send the losses, validation measures and numeric settings to Weights & Biases or
+            MLflow. Nothing else is sent (default: nothing is sent).
         plugin: A Python file that declares a method of your own. Repeat the flag for several files.
         where: Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable
             split=test. The operators != < <= > >= work too, in quotes ('age>=50'), and leave out
@@ -885,10 +894,17 @@ def compare(
     folders: str | Path | Sequence[str | Path],
     *,
     out: str | Path,
+    data: str | Path | None = None,
     baseline: str | Path | None = None,
     names: str | Sequence[str] = [],
     measures: str | Sequence[str] = [],
+    reference: str | Path | None = None,
+    quality_grader: str | Path | None = None,
+    dr_grader: str | Path | None = None,
+    segment: bool = True,
+    other_cohort: bool = False,
     plugin: str | Path | Sequence[str | Path] = [],
+    where: str | Sequence[str] | dict[str, Any] = {},
     workers: int | None = None,
     slurm: str | Path | None = None,
     wait: bool = False,
@@ -907,16 +923,30 @@ def compare(
     Returns `out`, and raises `UserError` for what you can put right.
 
     Args:
-        folders: Results of `assess` or `grade`, or runs. Those that differ only by seed or fold
-            share a row.
+        folders: Results of `assess` or `grade`, runs or a search. Those that differ only by seed or
+            fold share a row.
         out: The folder to write. Repeating the command finishes or repairs it.
+        data: Score each grader, segmenter, layer model or enhancer on this set first (default: runs
+            are compared by their validation figures and curves).
         baseline: The row that the others are compared with: its name, or one of its folders
             (default: the first row).
         names: A name for each row, in the order of the folders (default: from the folders' names).
             Rows that get one name become one row.
         measures: The columns of the LaTeX table, by their names in table.csv (default: the main
             ones).
+        reference: For enhancers: the clean set from which `degrade` made --data.
+        quality_grader: For enhancers: builtin:quality or a run of `train grader`, for the converted
+            ratio.
+        dr_grader: For enhancers: a run of `train grader --target dr_grade`, for the effect on DR
+            grading.
+        segment: For enhancers: also measure vessels and new lesions, which takes most of the time.
+        other_cohort: State that none of these patients is one that the model was trained on,
+            whatever their ids. Duplicates of its photographs are still left out, and the result
+            records your statement.
         plugin: A Python file that declares a method of your own. Repeat the flag for several files.
+        where: Use only matching rows: COLUMN=VALUE[,VALUE]..., such as quality=good,usable
+            split=test. The operators != < <= > >= work too, in quotes ('age>=50'), and leave out
+            unknown values.
         workers: Total number of processes (default: one per GPU, and at least one per node).
         slurm: Submit to Slurm with this profile: a shipped name, such as cpu, or a TOML file.
         wait: Follow the Slurm job and exit with its result.

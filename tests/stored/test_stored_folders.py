@@ -68,6 +68,14 @@ def test_status_shows_every_folder_and_verify_passes_the_finished_ones(study):
     hpc_retina.verify(["sets", "runs", "results", "searches/finished", "exports"])
 
 
+def test_runs_and_assessments_are_compared_and_a_grading_says_what_it_lacks(study):
+    for folder, measure in (("runs/grader", "auroc"), ("results/enhancement", "psnr")):
+        table = hpc_retina.compare(folder, out=f"tables/{measure}") / "table.csv"
+        assert measure in set(pd.read_csv(table)["measure"])
+    with pytest.raises(hpc_retina.UserError, match="Repeat its `grade` command"):
+        hpc_retina.compare("results/grading", out="tables/grading")
+
+
 def test_sets_and_models_open(study):
     photographs = hpc_retina.open_set("sets/photographs", "split=train quality=good")
     assert (len(photographs), photographs[0]["image"].shape) == (17, (3, 64, 64))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import ROOT, cli, has_progress, json_of, start, wait_for, write_files
 
-from hpc_retina import UserError, ingest, train, tune
+from hpc_retina import UserError, compare, generate, ingest, train, tune
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.store.trials import Trial, count_ended, trial_folder
 from hpc_retina.tasks.synthesis.vae import Vae
@@ -63,6 +63,19 @@ def test_the_winner_is_the_best_full_length_trial_and_train_repeats_it(searched,
     winner = trial_folder(searched, best["trial"])
     assert json_of(winner / "run.json")["model_sha256"] == run["model_sha256"]
     assert list(searched.glob("trials/*/checkpoints")) == [winner / "checkpoints"]
+
+
+def test_every_complete_trial_is_a_run_that_can_be_used_and_compared(data, tmp_path):
+    space = space_file(tmp_path, VAE + "space = { lr = [0.02] }")
+    search = tune(space, data=data, out=tmp_path / "search")
+    folders = [trial_folder(search, number) for number in (0, 1)]
+    (loser,) = [folder for folder in folders if not (folder / "checkpoints").exists()]
+    assert len(ImageSet(generate(loser, count=2, out=tmp_path / "set")).table) == 2
+    first, second = (folder / "patient_data/screen.safetensors" for folder in folders)
+    assert first.samefile(second)
+    table = pd.read_csv(compare(search, out=tmp_path / "table") / "table.csv")
+    objectives = table["value"][table["measure"] == "distance"]
+    assert list(objectives) == pytest.approx(list(trials_of(search)["objective"]))
 
 
 def test_the_report_has_its_figures_and_keeps_text_as_text(searched):

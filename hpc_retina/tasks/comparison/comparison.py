@@ -12,7 +12,7 @@ from hpc_retina.tasks.comparison.estimates import (
     unpaired_cells,
     validated_alike,
 )
-from hpc_retina.tasks.comparison.results import Measure, Result, read_results
+from hpc_retina.tasks.comparison.results import Measure, read_results
 from hpc_retina.tasks.comparison.rows import choose_baseline, make_rows
 
 _COLUMNS_WITHOUT_MAIN = 8
@@ -25,12 +25,16 @@ class Comparison:
         self,
         labels: Mapping[Path, str],
         names: Sequence[str] = (),
-        baseline: str | None = None,
+        baseline: str | Path | None = None,
         columns: Sequence[str] = (),
     ) -> None:
         """`labels` are the folders, each with a short name."""
         self.results = [result for folder in labels for result in read_results(folder)]
         controls, self.given = make_rows(self.results, labels, names)
+        self.members = {
+            row.name: [result.name or labels[result.folder] for result in row.results]
+            for row in self.given
+        }
         self.rows = [*controls, *self.given]
         self.baseline = choose_baseline(self.rows, self.given, baseline)
         self.noun = self.results[0].noun
@@ -147,5 +151,5 @@ class Comparison:
         return notes
 
     @property
-    def runs(self) -> list[Result]:
-        return [result for result in self.results if result.validated_on]
+    def is_of_runs(self) -> bool:
+        return bool(self.results[0].validated_on)

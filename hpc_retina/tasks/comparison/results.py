@@ -91,10 +91,9 @@ def read_results(folder: Path) -> list[Result]:
         return list(resolve(reader)(folder, manifest))
     if "means" in manifest:
         return [_read_means(folder, manifest)]
-    advice = {"tune": f"Give its trials: {folder}/trials/0000 and so on."}
     raise UserError(
         f"{folder} was made by `{command}`, and holds no scores.\n"
-        + advice.get(command, "Give the --out folder of `assess`, `grade` or `train`.")
+        "Give the --out folder of `assess`, `grade` or `train`."
     )
 
 

@@ -14,7 +14,8 @@ from hpc_retina import builtin
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.tasks.comparison.results import Result
 
-_WORD = re.compile(r"(?:seed|fold|(?<![^\W_])[sf])[-_= ]?\d+|[^\W\d_]+|\d+|.", re.IGNORECASE)
+_WORD = re.compile(r"(?:seed|fold|(?<![^\W\d_])[sf])[-_= ]?\d+|[^\W\d_]+|\d+|.", re.IGNORECASE)
+_NUMBERED = re.compile(r"(seed|fold|[sf]|[-_= \d])*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,11 @@ def folder_labels(folders: Sequence[Path]) -> dict[Path, str]:
     shortest = min(map(len, parts), default=0)
     start = min(_shared_start(parts), shortest - 1)
     end = min(_shared_start([part[::-1] for part in parts]), shortest - start - 1)
-    labels = {folder: "/".join(folder.parts[start : len(folder.parts) - end]) for folder in own}
+    if start > 1 and all(
+        _NUMBERED.fullmatch(word) for p in parts for word in p[start : len(p) - end]
+    ):
+        start -= 1  # cv/fold1 says more than fold1
+    labels = {folder: str(Path(*folder.parts[start : len(folder.parts) - end])) for folder in own}
     return {folder: labels.get(folder) or builtin.display_name(folder) for folder in folders}
 
 
@@ -151,19 +156,19 @@ def _default_names(groups: Sequence[Sequence[Result]], labels: Mapping[Path, str
         places = zip(*map(_WORD.findall, names), strict=False)
         text = "".join(words[0] for words in places if len(set(words)) == 1)
         text = re.sub(r"([-_/. ])[-_/. ]+", r"\1", text).strip("-_/. ")
-        shared.append(names[0] if len(group) == 1 else text or group[0].folder.parent.name)
+        shared.append(names[0] if len(group) == 1 else text or names[0])
     unique = [n if shared.count(n) == 1 else names[0] for n, names in zip(shared, own, strict=True)]
     return [n if unique.count(n) == 1 else f"{n} ({at})" for at, n in enumerate(unique, 1)]
 
 
-def choose_baseline(rows: Sequence[Row], given: Sequence[Row], wanted: str | None) -> Row:
+def choose_baseline(rows: Sequence[Row], given: Sequence[Row], wanted: str | Path | None) -> Row:
     """The row of `rows` that is named `wanted`, or the one of `given` that holds that folder."""
     if wanted is None:
         return rows[0]
     matches = [row for row in rows if row.name == wanted]
-    matches += [row for row in rows if row.name.casefold() == wanted.casefold()]
-    matches += [row for row in given if any(str(r.folder) == wanted for r in row.results)]
+    matches += [row for row in rows if row.name.casefold() == str(wanted).casefold()]
+    matches += [row for row in given if any(result.folder == wanted for result in row.results)]
     if not matches:
-        hint = suggest(wanted, [row.name for row in rows])
+        hint = suggest(str(wanted), [row.name for row in rows])
         raise UserError(f"--baseline {wanted} is none of the table's rows. {hint}")
     return matches[0]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from hpc_retina.registry import method_names, method_spec
 from hpc_retina.report.wording import title
 from hpc_retina.store import runs
 from hpc_retina.store.origins import input_origin, origin_of
+from hpc_retina.store.trials import read_trials
 from hpc_retina.tasks.comparison.results import Manifest, Measure, Result
 from hpc_retina.tasks.comparison.rows import Row
 
@@ -48,6 +50,16 @@ def read_run(folder: Path, manifest: Manifest) -> list[Result]:
     }
     facts: dict[str, Any] = {"figures": figures, "validated_on": validated_on, "notes": [_NOTE]}
     return [Result(folder, "a run", origin, measures, **facts)]
+
+
+def read_search(folder: Path, manifest: Manifest) -> list[Result]:
+    """The runs of a search's complete trials."""
+    return [
+        replace(result, name=trial.name or f"trial {trial.number}")
+        for trial in read_trials(folder)
+        if (trial.folder / runs.MANIFEST).exists() and trial.state == "complete"
+        for result in read_run(trial.folder, runs.read_manifest(trial.folder))
+    ]
 
 
 def differing_settings(rows: Sequence[Row]) -> dict[str, list[str]]:

@@ -30,6 +30,7 @@ _LATEX = {
     "\N{MINUS SIGN}": "$-$",
     "≤": r"$\leq$",
     "≥": r"$\geq$",
+    "Δ": r"$\Delta$",
 }
 _GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
 _OPENING = r"""% Use \input{table} in a paper, or compile this file alone. It needs no package.
