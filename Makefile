@@ -34,7 +34,7 @@ lint: $(DEV_READY)
 test: $(DEV_READY)
 	$(PYTEST) --numprocesses 2 --dist worksteal
 
-# Needs root, strace, and the Debian packages that slurm/throwaway_cluster.py names.
+# Needs root, strace, pdflatex, and the Debian packages that slurm/throwaway_cluster.py names.
 test-cluster: $(DEV_READY)
 	$(BIN)/python -m compileall -q hpc_retina # the cluster's user cannot write here
 	$(ON_CLUSTER) --accounting $(PYTEST) -p no:cacheprovider -m 'slurm and not drill'
