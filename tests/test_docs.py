@@ -112,6 +112,14 @@ def study(tmp_path_factory):
     return write_files(folder, files | {".config/hpc-retina/patient.key": "k" * 64})
 
 
+def expanded(words):
+    """With each pattern replaced by the paths that it matches, as a shell does."""
+    matches = [sorted(Path().glob(word)) if "*" in word else [] for word in words]
+    return [
+        str(path) for word, paths in zip(words, matches, strict=True) for path in paths or [word]
+    ]
+
+
 def small_and_local(words, backbone):
     """A documented command without its cluster flags, and with sizes that take seconds."""
     pairs = zip(["", *words], words, strict=False)
@@ -148,7 +156,7 @@ def test_every_documented_command_runs(page, study, backbone, tmp_path, monkeypa
         if "model2D.mat" in words and not real.exists():
             continue  # the published model may not be redistributed
         words = [str(real) if word == "model2D.mat" else word for word in words]
-        words = small_and_local(words, backbone)
+        words = small_and_local(expanded(words), backbone)
         if page.name == "first-day.md" and words[0] == "ingest":
             words[words.index("--size") + 1] = "128"  # the least that builtin:quality takes
         make_shared_sets(" ".join(words), but=dict(pairwise(words)).get("--out"))
