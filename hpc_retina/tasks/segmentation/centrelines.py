@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from hpc_retina.metrics.segmentation import skeleton_of
 
 _STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0), (1, 1), (1, -1), (-1, 1), (-1, -1))
+_OPPOSITE = [_STEPS.index((-down, -right)) for down, right in _STEPS]
 _SMOOTHING_PX = 2
 """Removes the pixel grid's staircase, which makes a slanted line up to 8% too long."""
 
@@ -95,46 +96,51 @@ def trace_centrelines(vessels: np.ndarray, min_twig: float) -> Centrelines | Non
 def _centrelines_of(skeleton: np.ndarray, edge: KDTree) -> Centrelines | None:
     pixels = np.argwhere(skeleton)
     neighbours = _neighbours(pixels, skeleton.shape)
-    degrees = np.array([len(others) for others in neighbours])
-    if not (paths := _walk(neighbours, degrees.tolist())):
+    degrees = (neighbours >= 0).sum(axis=1)
+    order, starts = map(np.array, _walk(neighbours, degrees))
+    if not len(order):
         return None
-    order, counts = np.concatenate(paths), np.array([len(path) for path in paths])
-    ends = np.column_stack([counts.cumsum() - counts, counts.cumsum() - 1])
+    ends = np.column_stack([starts, np.append(starts[1:], len(order)) - 1])
     nodes = order[ends]
     radii = edge.query(pixels[nodes])[0] - 0.5
     return Centrelines(pixels[order], ends, nodes, degrees[nodes] == 1, radii)
 
 
-def _neighbours(pixels: np.ndarray, shape: tuple[int, ...]) -> list[list[int]]:
-    """Each pixel's neighbours by number. A diagonal one counts only if no corner joins the two."""
+def _neighbours(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """(M, 8) the number of each pixel's neighbour at each of `_STEPS`, or -1.
+
+    A diagonal one counts only if no corner joins the two.
+    """
     numbers = np.full(np.add(shape, 2), -1, np.int32)
     rows, columns = pixels.T + 1
     numbers[rows, columns] = np.arange(len(pixels))
-    neighbours: list[list[int]] = [[] for _ in pixels]
+    found = {(down, right): numbers[rows + down, columns + right] for down, right in _STEPS}
     for down, right in _STEPS:
-        others = numbers[rows + down, columns + right]
-        linked = others >= 0
         if down and right:
-            linked &= (numbers[rows + down, columns] < 0) & (numbers[rows, columns + right] < 0)
-        for pixel, other in zip(linked.nonzero()[0].tolist(), others[linked].tolist(), strict=True):
-            neighbours[pixel].append(other)
-    return neighbours
+            found[down, right][(found[down, 0] >= 0) | (found[0, right] >= 0)] = -1
+    return np.column_stack(list(found.values()))
 
 
-def _walk(neighbours: list[list[int]], degrees: list[int]) -> list[list[int]]:
+def _walk(neighbours: np.ndarray, degrees: np.ndarray) -> tuple[list[int], list[int]]:
     """Every chain of pixels from one tip or junction to the next, and then every closed ring.
 
-    It empties `neighbours`.
+    Returns their pixels, one chain after another, and the place where each chain starts.
     """
-    paths = []
-    for start in np.argsort(np.equal(degrees, 2), kind="stable").tolist():
-        while neighbours[start]:
-            path, here = [start], start
-            while neighbours[here]:
-                previous, here = here, neighbours[here].pop()
-                neighbours[here].remove(previous)
-                path.append(here)
-                if degrees[here] != 2:
+    # A bit for each step not yet taken. A list for each pixel would keep the garbage collector busy.
+    untaken = np.packbits(neighbours >= 0, axis=1, bitorder="little").ravel().tolist()
+    targets, passes_on = neighbours.ravel().tolist(), (degrees == 2).tolist()
+    order: list[int] = []
+    starts = []
+    for start in np.argsort(degrees == 2, kind="stable").tolist():
+        while untaken[start]:
+            starts.append(len(order))
+            order.append(here := start)
+            while untaken[here]:
+                step = untaken[here].bit_length() - 1
+                untaken[here] ^= 1 << step
+                here = targets[len(_STEPS) * here + step]
+                untaken[here] ^= 1 << _OPPOSITE[step]
+                order.append(here)
+                if not passes_on[here]:
                     break
-            paths.append(path)
-    return paths
+    return order, starts
