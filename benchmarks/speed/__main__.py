@@ -1,55 +1,91 @@
-"""Each piece of work beside the plain way to do it:  python benchmarks/speed OUT [--data DATA]
+"""The speed benchmark:  python benchmarks/speed OUT [--data DATA] [--rows ROW...] [--brief]
 
 OUT keeps the inputs that are made on the way, so a repeat goes straight to the timing. Without
---data, phantoms stand in for photographs. Leave the machine idle.
+--data, phantoms stand in for photographs, and some rows cannot run. Leave the machine idle.
 """
 
 import argparse
 import os
 import platform
 import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import commands
+import memory
 import reading
+import release
 import steps
+import synthesis
 import torch
 import training
 from inputs import Inputs
-from timing import DISAGREEMENTS
+from threadpoolctl import threadpool_limits
+from timing import DISAGREEMENTS, GPU
 
-ROWS = {
+from hpc_retina.training.precision import has_fast_bfloat16
+
+IN_BACKGROUND = {"memory": memory.memory, "release": release.release}
+"""These work in other processes, on the second core, and return their lines."""
+ON_ONE_CORE = {
     "ingest": reading.ingest,
+    "steps": steps.steps,
+    "presets": steps.presets,
+    "bfloat16": steps.bfloat16,
+    "generate": synthesis.generate,
+    "screen": synthesis.screen,
+    "assess": synthesis.assess,
+    "commands": commands.commands,
+    "functions": commands.functions,
+}
+"""On a CPU, these are measured in CPU time."""
+ALONE = {
     "batches": reading.batches,
     "loader": reading.resizing_loader,
-    "steps": steps.steps,
-    "bfloat16": steps.bfloat16,
-    "quality": training.quality,
-    "ray": training.ray,
-    "generate": commands.generate,
-    "assess": commands.assess,
     "start": commands.start,
-    "tenfold": commands.tenfold,
-    "memory": commands.memory,
+    "ray": training.ray,
 }
+"""These are measured by the clock, so nothing runs beside them."""
+ROWS = [*IN_BACKGROUND, *ON_ONE_CORE, *ALONE]
 
 
 def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    return f"{len(os.sched_getaffinity(0))} cores of {name}, {gpu}, torch {torch.__version__}"
+    bfloat16 = "with" if has_fast_bfloat16(torch.device("cpu")) else "without"
+    gpu = torch.cuda.get_device_name() if GPU else "no GPU"
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of {name} {bfloat16} bfloat16, {gpu}, torch {torch.__version__}"
+
+
+def run(rows: dict[str, Callable[[Inputs], None]], chosen: list[str], inputs: Inputs) -> None:
+    for name in (name for name in rows if name in chosen):
+        start = time.monotonic()
+        rows[name](inputs)
+        print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, help="laid out as HPC_RETINA_TEST_DATA is")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    options = parser.parse_args()
-    print(f"{hardware()}. Ratios are medians, with the lowest and highest round.")
-    inputs = Inputs(options.out.absolute(), options.data and options.data.absolute())
-    for row in options.rows:
-        ROWS[row](inputs)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--brief", action="store_true", help="tiny sizes, to see that rows run")
+    options, began = parser.parse_args(), time.monotonic()
+    print(f"{hardware()}. Figures are medians, with the lowest and highest round.\n")
+    inputs = Inputs(options.out.absolute(), options.data and options.data.absolute(), options.brief)
+    if not GPU:
+        torch.set_num_threads(1)
+        threadpool_limits(1)
+    with ThreadPoolExecutor(1) as background:
+        chosen = (row for name, row in IN_BACKGROUND.items() if name in options.rows)
+        results = [background.submit(row, inputs) for row in chosen]
+        run(ON_ONE_CORE, options.rows, inputs)
+        for result in results:
+            print(*result.result(), "", sep="\n", flush=True)
+    run(ALONE, options.rows, inputs)
+    print(f"In all {(time.monotonic() - began) / 60:.1f} minutes.")
     if DISAGREEMENTS:
         sys.exit(f"The fast way and the plain way disagree: {'; '.join(DISAGREEMENTS)}.")

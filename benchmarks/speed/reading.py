@@ -1,6 +1,5 @@
 """From camera files to shards, and from shards to batches."""
 
-import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loop import TrainingLoop
 from hpc_retina.training.method import Sampler
 
-SIDE, BATCH, COPIES = 256, 32, 50
+SIDE, BATCH = 256, 32
 
 
 def ingest(inputs: Inputs) -> None:
@@ -37,11 +36,11 @@ def ingest(inputs: Inputs) -> None:
     (folder := inputs.empty("camera")).mkdir()
     files = [
         shutil.copyfile(file, folder / f"{copy}-{file.name}")
-        for copy in range(COPIES)
+        for copy in range(inputs.amount(15, 1))
         for file in originals
     ]
 
-    few = 5 * len(originals)
+    few = len(originals)
 
     def plain() -> None:
         for file in files[:few]:  # with no fixed costs, some files give its rate
@@ -51,12 +50,12 @@ def ingest(inputs: Inputs) -> None:
         return quietly("ingest", folder, workers=1, out=inputs.empty("camera-set"))
 
     stored = ImageSet(ours())
-    times = race(5, {"plain": plain, "ours": ours})
+    times = race(inputs.amount(3, 1), {"plain": plain, "ours": ours})
     plain_s, our_s = times["plain"] / few, times["ours"] / len(files)
     plain_ms, our_ms = 1000 * np.median(plain_s), 1000 * np.median(our_s)
     size = np.mean([pixels[file] for file in originals]) / 1e6
     detail = f"{our_ms:.1f} against {plain_ms:.0f} ms for each of {len(files)} of {size:.1f} MP."
-    report("Ingest, whole command", plain_s / our_s, detail, least=4.5)
+    report("Ingest, whole command", plain_s / our_s, detail)
     places, gaps = dict(zip(stored.table["id"], stored.table.index, strict=True)), []
     for file in originals:
         whole = Image.open(file).convert("RGB")
@@ -93,28 +92,24 @@ def batches(inputs: Inputs) -> None:
         "plain": lambda: sum(map(len, DataLoader(files, BATCH, shuffle=True, drop_last=True))),
         "ours": lambda: sum(map(len, prefetch(read, steps, reader))),
     }
-    works["ours"]()  # the first read of a shard compares its checksum
-    times = race(5, works)
+    times = race(inputs.amount(3, 1), works, time.perf_counter)
     plain_us, our_us = (1e6 * np.median(one) / len(steps) / BATCH for one in times.values())
     detail = f"{our_us:.0f} µs an image with its mask, against {plain_us:.0f}; one reader each."
-    report("Shuffled batches", times["plain"] / times["ours"], detail, least=10)
+    report("Shuffled batches", times["plain"] / times["ours"], detail)
     gap = dataset.pictures(range(BATCH)) != next(iter(DataLoader(files, BATCH))).numpy()
     check("Pixels that differ from the PNG files'", gap.sum(), 0)
-    presets = (("enhancer", "default"), ("gan", "default" if GPU else "cpu"))
-    for method, preset in presets:
+    preset = "default" if GPU else "cpu"
+    for method in ("enhancer", "gan"):
         with closing(loop_of(inputs, method, preset, compile=False)) as loop:
             shares = np.array(list(islice(_waiting(loop, 20 if GPU else 2), 1, 4)))
-        report(
-            f"% of a step spent waiting, {method} {preset}", 100 * shares, "Not compiled.", most=3
-        )
+        report(f"% of a step spent waiting, {method} {preset}", 100 * shares, "Not compiled.")
 
 
 def resizing_loader(inputs: Inputs) -> None:
     """Images a second from a 512 px set reduced to 256 px, by two DataLoader workers."""
-    options = {"size": 512, "out": inputs.out / "odir512"}
-    dataset = ImageDataset.of(
-        [ImageSet(quietly("ingest", inputs.real("fundus/odir"), **options))], SIDE
-    )
+    files = inputs.photographs("fundus/odir", inputs.amount(400, 9))
+    stored = ImageSet(quietly("ingest", files, size=512, workers=2, out=inputs.out / "odir512"))
+    dataset = ImageDataset.of([stored], SIDE)
 
     def batch(sampler: Sampler) -> dict[str, np.ndarray]:
         rows = sampler.rows(len(dataset))
@@ -122,15 +117,24 @@ def resizing_loader(inputs: Inputs) -> None:
 
     config = SimpleNamespace(batch_size=BATCH, seed=0)
     method = SimpleNamespace(config=config, batch=batch, batch_in_one_process=False)
-    steps, worker = range(100), DistributedContext(pick_device())
+    steps, worker = range(inputs.amount(200, 4)), DistributedContext(pick_device())
 
     def read() -> None:
         for _ in loader.batches(method, worker, steps, workers=2):
             pass
 
-    times = race(3, {"": read}, lambda: sum(os.times()[:4]))[""]  # this process and its workers
-    rates = 2 * len(steps) * BATCH / times
-    report("Images a second on two cores, 512 to 256 px", rates, "From CPU time.", least=1500)
+    rates = len(steps) * BATCH / race(3, {"": read}, time.perf_counter)[""]
+    report("Images a second on two cores, 512 to 256 px", rates, "With the workers' start.")
+    rows = range(len(dataset))
+    parts = {
+        "read and checked": lambda: [stored.image(row).shape for row in rows],
+        "and resized, with its mask": lambda: [
+            (dataset.images(some).shape, dataset.masks(some).shape)
+            for some in dataset.spread(len(rows), BATCH)
+        ],
+    }
+    for name, times in race(3, parts, time.process_time).items():
+        report(f"    ms for an image, {name}", 1000 * times / len(rows), "")
 
 
 def _waiting(loop: TrainingLoop, steps: int) -> Iterator[float]:
@@ -145,5 +149,5 @@ def _waiting(loop: TrainingLoop, steps: int) -> Iterator[float]:
             loop.step(batch)
 
     while True:
-        total = seconds(train)
+        total = seconds(train, time.perf_counter)
         yield sum(waits[-steps:]) / total

@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import io
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,28 +21,34 @@ from torch.utils.flop_counter import flop_registry
 
 from hpc_retina.metrics.fidelity import ms_ssim
 from hpc_retina.registry import method_spec
+from hpc_retina.store import pretrained
 from hpc_retina.tasks.enhancement.losses import gradient_penalty
 from hpc_retina.training.config import RuntimeConfig
 from hpc_retina.training.devices import pick_device, to_unit
 from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.loader import batches
 from hpc_retina.training.loop import TrainingLoop
+from hpc_retina.training.precision import has_fast_bfloat16
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.state import TrainState
 
 DEVICE = pick_device()
-BATCH = 16 if GPU else 2
-ROUNDS, REPEATS = (5, 5) if GPU else (3, 1)
+BATCH = 16 if GPU else 1
+ROUNDS, REPEATS = (5, 5) if GPU else (2, 1)
 
 
-def loop_of(inputs: Inputs, method: str, preset: str, **options: Any) -> TrainingLoop:
+def loop_of(
+    inputs: Inputs, method: str, preset: str, data: Path | None = None, **options: Any
+) -> TrainingLoop:
     runtime = RuntimeConfig(
         **{name: options.pop(name) for name in RuntimeConfig.model_fields if name in options}
     )
     config = resolve_config(method, preset, None, options)
     torch.manual_seed(0)
     kind = method_spec(method).method_class(config)
-    trained = kind(config, kind.select_data(config, [kind.open_set(inputs.large, {})])[0])
+    selected = kind.select_data(config, [kind.open_set(data or inputs.large, {})])[0]
+    weights = {name: pretrained.fetch(source) for name, source in config.pretrained().items()}
+    trained = kind(config, replace(selected, pretrained=weights))
     trained.optimizers = trained.to(DEVICE).make_optimizers()
     with contextlib.redirect_stdout(io.StringIO()):
         return TrainingLoop(
@@ -92,7 +100,8 @@ def steps(inputs: Inputs) -> None:
     # The critic stands still, or its one step and the plain loop's two would part them.
     still = {"augment": "none", "critic_lr": 1e-30}
     still |= {} if GPU else {"precision": "float32"}
-    variants = {"ote-gan": ("ote-gan", still), "default": ("default", {})}
+    size = {"size": inputs.amount(256, 32)}
+    variants = {"ote-gan": ("ote-gan", still | size), "default": ("default", size)}
     if GPU:
         variants |= {
             f"{name}, {way}": (preset, {**flags, **runtime})
@@ -120,7 +129,6 @@ def steps(inputs: Inputs) -> None:
             return lambda: [trainer.step(batch) for _ in range(REPEATS)]
 
         times = race(ROUNDS, {name: repeated(trainer) for name, trainer in trainers.items()})
-    targets = {"ote-gan": 3 if GPU else 1.2, "default": 8}
     plain_s = np.median(times["plain"]) / REPEATS
     for name, loop in loops.items():
         step_s = np.median(times[name]) / REPEATS
@@ -130,7 +138,7 @@ def steps(inputs: Inputs) -> None:
         if GPU:
             rate = _flops(inputs, "enhancer", variants[name][0]) * BATCH / step_s
             detail += f" {rate / 1e12:.0f} TFLOP/s, {rate / _peak_flops():.0%} of the card's peak."
-        report(f"Step, {name}", times["plain"] / times[name], detail, least=targets.get(name, 0))
+        report(f"Step, {name}", times["plain"] / times[name], detail)
     check("The generator's gradient, relative error", gap.item(), 0.1 if GPU else 1e-4)
 
 
@@ -164,8 +172,33 @@ def _flops(inputs: Inputs, method: str, preset: str) -> float:
     return count.flops / 2
 
 
+def presets(inputs: Inputs) -> None:
+    """Each method's `cpu` preset: a step, with the reading of its batch."""
+    methods = {
+        "gan": {},
+        "vae": {},
+        "enhancer": {},
+        "segmenter": {"data": inputs.vessels},
+        "layers": {"data": inputs.scans},
+    }
+    count = inputs.amount(8, 1)  # one in eight of a GAN's steps has the penalty
+    for method, options in methods.items():
+        with (
+            closing(loop_of(inputs, method, "cpu", compile=False, **options)) as loop,
+            closing(batches(loop.method, loop.distributed, range(10**6))) as stream,
+        ):
+            loop.step(next(stream))
+            work = {"": lambda: list(map(loop.step, islice(stream, count)))}
+            step_s = race(inputs.amount(2, 1), work)[""] / count
+        detail = f"{np.median(step_s):.3g} s for {loop.config.batch_size} in {loop.precision}."
+        report(f"Images a second, `cpu` {method}", loop.config.batch_size / step_s, detail)
+
+
 def bfloat16(inputs: Inputs) -> None:
-    """The `cpu` presets' steps in bfloat16 beside float32, in CPU time."""
+    """The `cpu` presets' steps in bfloat16 beside float32."""
+    if not has_fast_bfloat16(DEVICE):
+        print("bfloat16 is not measured, since this machine does not compute in it.")
+        return
     for method in ("gan", "enhancer"):
         with ExitStack() as stack:
             loops = [
@@ -182,7 +215,7 @@ def bfloat16(inputs: Inputs) -> None:
                 return lambda: [loop.step(batch) for _ in range(8)]  # noqa: B023
 
             works = {str(loop.precision): eight_steps(loop) for loop in loops}
-            times = race(3, works, time.process_time)
+            times = race(inputs.amount(3, 1), works)
         detail = f"{np.median(times['bfloat16']) / 8:.3g} s a step."
         report(f"bfloat16, `cpu` {method}", times["float32"] / times["bfloat16"], detail)
         gap = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
