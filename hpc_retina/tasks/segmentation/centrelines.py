@@ -126,7 +126,7 @@ def _walk(neighbours: np.ndarray, degrees: np.ndarray) -> tuple[list[int], list[
 
     Returns their pixels, one chain after another, and the place where each chain starts.
     """
-    # A bit for each step not yet taken. A list for each pixel would keep the garbage collector busy.
+    # A bit for each step not yet taken. A list for each pixel would tax the garbage collector.
     untaken = np.packbits(neighbours >= 0, axis=1, bitorder="little").ravel().tolist()
     targets, passes_on = neighbours.ravel().tolist(), (degrees == 2).tolist()
     order: list[int] = []
