@@ -71,8 +71,8 @@ def demo(**options: Any) -> Path:
     gan = run(
         "train", "gan", **short, **narrow, where="quality=good", images=16_000, workers=2, to="gan"
     )
-    drawn = run("generate", gan, count=256, to="synthetic-phantoms")
-    realism = run("assess", drawn, reference=data, features=False, to="synthesis-results")
+    synthetic = run("generate", gan, count=256, to="synthetic-phantoms")
+    realism = run("assess", synthetic, reference=data, features=False, to="synthesis-results")
     enhancer = run(
         "train", "enhancer", **short | {"validations": 1}, images=480, size=64, to="enhancer"
     )
@@ -85,7 +85,7 @@ def demo(**options: Any) -> Path:
     layers = run("train", "layers", data=scans, preset="smoke", images=1600, to="layers")
     segmented = run("segment", layers, data=scans, to="segmented")
     thickness = run("assess", segmented, to="thickness-results")
-    rows = _phantom_rows(data, drawn, degraded, enhanced, segmented)
+    rows = _phantom_rows(data, synthetic, degraded, enhanced, segmented)
     first_row = {"A real eye,\nby the built-in\nmodels": _real_row(real, relit, vessels, lesions)}
     write_overview(out / "overview.jpg", first_row | rows)
     say(f"\nDone. Look at {out / 'overview.jpg'}, and open these reports in a browser:")
@@ -111,7 +111,7 @@ def _real_row(photograph: Path, enhanced: Path, vessels: Path, lesions: Path) ->
 
 
 def _phantom_rows(
-    data: Path, drawn: Path, degraded: Path, enhanced: Path, segmented: Path
+    data: Path, synthetic: Path, degraded: Path, enhanced: Path, segmented: Path
 ) -> dict[str, list[np.ndarray]]:
     """The overview's pictures of test patients, which no model was trained on."""
 
@@ -129,7 +129,7 @@ def _phantom_rows(
         "Phantoms": pictures(data, quality=["good"]),
         "Degraded": pictures(degraded),
         "Enhanced": pictures(enhanced),
-        "Drawn by\nthe GAN": pictures(drawn),
+        "Generated\nby the GAN": pictures(synthetic),
         "OCT layers": [overlay(scans.bscan(position, n), lines[n], (256, 200)) for n in shown],
     }
 

@@ -241,6 +241,8 @@ def _describe_codes(codes: Codes, recoded: set[str]) -> list[str]:
     for column, reading in sorted(readings.items()):
         if column in ("laterality", "split") and column not in recoded:
             continue
+        if all(str(code) == _meaning(column, value) for code, value in reading.items()):
+            continue  # such as "good as good"
         shown = sorted(list(reading)[:_MAX_CODES_SHOWN], key=str)
         pairs = ", ".join(f"{code} as {_meaning(column, reading[code])}" for code in shown)
         more = f" and {len(reading) - len(shown)} rarer codes" if len(reading) > len(shown) else ""

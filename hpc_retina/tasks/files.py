@@ -27,6 +27,7 @@ from hpc_retina.ingest.sources import (
     list_sources,
     split_suffix,
 )
+from hpc_retina.report.wording import counted
 from hpc_retina.store.atomic import digest
 from hpc_retina.store.formats import read_versioned, write_versioned
 from hpc_retina.store.manifests import JOB, SET
@@ -105,7 +106,7 @@ class FilesJob(UsesRun[ModelT], ArrayJob):
         return [folder / f"{index:05}.json" for index in range(total)]
 
     def plan(self) -> list[str]:
-        return [f"Reading {len(self.listing.images):,} files."]
+        return [f"Reading {counted(len(self.listing.images), 'file')}."]
 
     def estimate(self) -> tuple[int, int]:
         sizes = [self.output_bytes(entry) for entry in self.listing.images]
@@ -183,7 +184,9 @@ class FilesJob(UsesRun[ModelT], ArrayJob):
             raise UserError("No photograph is usable (first: {}: {}).".format(*skipped[0]))
         write_csv(self.out / SKIPPED, pd.DataFrame(skipped, columns=["source", "reason"]))
         write_csv(self.out / self.table, self.rows())
-        summary = [f"{self.out}: results for {done:,} photographs, listed in {self.table}."]
+        summary = [
+            f"{self.out}: results for {counted(done, 'photograph')}, listed in {self.table}."
+        ]
         if skipped:
             summary.append(f"Files skipped: {len(skipped):,}; {SKIPPED} gives each reason.")
         summary += self.conclude()
