@@ -56,7 +56,7 @@ def demo(**options: Any) -> Path:
             *(word for item in flags.items() for word in _flag_words(*item)),
         ]
         say(f"\n$ hpc-retina {shlex.join(map(_typed, words))}")
-        given = [list(arguments)] if command == "ingest" else arguments
+        given = [list(arguments)] if command in ("ingest", "compare") else arguments
         getattr(hpc_retina, command)(*given, **flags)
         return out / to
 
@@ -79,6 +79,7 @@ def demo(**options: Any) -> Path:
     degraded = run("degrade", data=data, where="quality=good", to="degraded")
     enhanced = run("enhance", enhancer, data=degraded, to="enhanced")
     assessment = run("assess", enhanced, input=degraded, reference=data, to="enhancement-results")
+    table = run("compare", assessment, names="Enhancer", baseline="CLAHE", to="enhancement-table")
     say(f"\nDrawing {len(_SCANNED)} OCT phantoms into {out / _SCANS}.")
     recipe = write_scan_phantoms(out / _SCANS, _SCANNED)
     scans = run("ingest", out / _SCANS, dataset=recipe, to="phantom-volumes")
@@ -89,7 +90,8 @@ def demo(**options: Any) -> Path:
     first_row = {"A real eye,\nby the built-in\nmodels": _real_row(real, relit, vessels, lesions)}
     write_overview(out / "overview.jpg", first_row | rows)
     say(f"\nDone. Look at {out / 'overview.jpg'}, and open these reports in a browser:")
-    say("\n".join(str(folder / "report.html") for folder in (gan, realism, assessment, thickness)))
+    reported = (gan, realism, assessment, table, thickness)
+    say("\n".join(str(folder / "report.html") for folder in reported))
     return out
 
 
