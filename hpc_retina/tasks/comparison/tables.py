@@ -80,13 +80,16 @@ def lines_of(comparison: Comparison, columns: Mapping[str, Measure]) -> list[Lin
 
 def _text(estimate: Estimate, digits: int, sign: str = "", sd: float | None = None) -> CellText:
     def shown(value: float | None) -> str:
-        return number(value, digits, sign).replace("-", "\N{MINUS SIGN}")
+        # A bound that is just below 0 keeps its minus, or the interval would seem to include 0.
+        text = f"{value:+.{digits}f}" if is_bold else number(value, digits, sign)
+        return text.replace("-", "\N{MINUS SIGN}")
 
     low, high = estimate["low"], estimate["high"]
+    is_bold = bool(sign) and low is not None and high is not None and (low > 0 or high < 0)
     value = shown(estimate["value"]) + ("" if sd is None else f" ± {number(sd, digits)}")
     if low is None or high is None:
         return CellText(value)
-    return CellText(value, f"[{shown(low)}, {shown(high)}]", bool(sign) and (low > 0 or high < 0))
+    return CellText(value, f"[{shown(low)}, {shown(high)}]", is_bold)
 
 
 def csv_table(comparison: Comparison) -> pd.DataFrame:
