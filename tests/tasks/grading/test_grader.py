@@ -151,7 +151,7 @@ def test_files_a_set_and_the_model_give_one_answer(photographs, data, trained, t
     assert np.allclose(by_file["p_reject"], by_set["p_reject"], atol=1e-5)
     rejects = by_file.query("predicted_name == 'reject'")["source"]
     page = (out / "report.html").read_text()
-    assert len(rejects) and all(f"<td>{name}</td>" in page for name in rejects)
+    assert len(rejects) and all(f"<li>{name} (" in page for name in rejects)
     assert page.count("data:image/jpeg") == min(12, len(rejects)) + min(12, 80 - len(rejects))
     model, path = load_model(run), photographs / by_file["source"][0]
     for picture in (path, Image.open(path), np.asarray(Image.open(path))):
