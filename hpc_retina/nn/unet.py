@@ -24,7 +24,7 @@ def level_channels(width: int, depth: int) -> list[int]:
 class ConvBlock(nn.Module):
     """Convolution, BatchNorm and ReLU.
 
-    The filters are the rows of a matrix, since `torch.optim.Muon` takes only matrices.
+    The filters are the rows of a matrix, since `Muon` takes only matrices.
     """
 
     def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from hpc_retina.config.masks import SECOND_OBSERVER, MaskKind
 from hpc_retina.errors import UserError, suggest
 from hpc_retina.metrics.segmentation import LEVELS, as_mask, level_counts, pooled_ranking
+from hpc_retina.nn.muon import Muon
 from hpc_retina.nn.schedules import cosine, set_learning_rate
 from hpc_retina.store.image_dataset import PREDICTED, ImageDataset
 from hpc_retina.store.pictures import resize
@@ -106,11 +107,11 @@ class SegmenterMethod(Method[SegmenterConfig, Segmenter]):
 
     def make_optimizers(self) -> dict[str, Optimizer]:
         weights = list(self.model.parameters())
-        muon = torch.optim.Muon(
+        muon = Muon(
             [weight for weight in weights if weight.ndim == 2],
             weight_decay=self.config.weight_decay,
             momentum=0.9,
-            adjust_lr_fn="match_rms_adamw",
+            like_adamw=True,
         )
         others = [weight for weight in weights if weight.ndim != 2]
         return {"filters": muon, "others": torch.optim.AdamW(others, weight_decay=0, fused=True)}
