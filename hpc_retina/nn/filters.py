@@ -4,6 +4,7 @@ At training sizes this is several times quicker than convolving or interpolating
 above all in the backward pass. Only a CPU's blur of large planes is a convolution.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -62,12 +63,14 @@ def shrink_field(
 def sampling_weights(side: int, start: float, stop: float, pixels: int) -> Tensor:
     """Catmull-Rom weights (pixels, side) that stretch `side` values from `start` to `stop`."""
     scale = side / (stop - start)
-    places = (torch.arange(pixels) + 0.5 - start) * scale - 0.5
-    distance = (places.clamp(0, side - 1)[:, None] - torch.arange(side)).abs() / max(1, scale)
+    places = ((torch.arange(pixels) + 0.5 - start) * scale - 0.5).clamp(0, side - 1)[:, None]
+    band = min(side, 2 * math.ceil(2 * max(1, scale)))  # the other weights are zero
+    taps = (places.long() + 1 - band // 2).clamp(0, side - band) + torch.arange(band)
+    distance = (places - taps).abs() / max(1, scale)
     near = (1.5 * distance - 2.5) * distance.square() + 1
     far = -0.5 * (distance - 1) * (2 - distance).relu().square()
     weights = torch.where(distance < 1, near, far)
-    return weights / weights.sum(dim=1, keepdim=True)
+    return torch.zeros(pixels, side).scatter_(1, taps, weights / weights.sum(dim=1, keepdim=True))
 
 
 def _apply(planes: Tensor, make: Callable[..., Tensor], argument: float) -> Tensor:

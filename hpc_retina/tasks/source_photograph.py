@@ -64,9 +64,9 @@ class SourcePhotograph:
             raise UserError(f"{name} cannot be used: {reason}.") from None
         return SourcePhotograph(photograph.image, field)
 
-    def crop(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def crop(self, size: int, oversampling: float = 3.0) -> tuple[np.ndarray, np.ndarray]:
         """The uint8 (size, size, 3) square that `ingest` would store, and its field of view."""
-        return crop_photograph(self.image, self.field, size)
+        return crop_photograph(self.image, self.field, size, oversampling)
 
     @property
     def field_width(self) -> float:

@@ -28,6 +28,7 @@ _TOLERANCE = 1.0
 _MIN_CONTRAST = 0.2
 _SURELY_LIT = 12
 """A grey level that is not black, however bright the rest of the picture is."""
+_ENDLESS = 1e9
 _RIM = 0.4
 """Trimmed from every edge found: pixels on the edge itself are half border."""
 
@@ -50,12 +51,13 @@ class Field:
 
     def contains(self, xs: Floats, ys: Floats) -> NDArray[np.bool_]:
         """Which points of a grid lie in the field: (len(ys), len(xs))."""
-        inside = _in_box(self.box, xs, ys)
+        x, y, radius = self.circle or (0.0, 0.0, _ENDLESS)
+        in_columns, in_rows = _in_box(self.box, xs, ys)
+        across = np.where(in_columns, (xs - x) ** 2, np.inf)
+        inside = across <= np.where(in_rows, radius**2 - (ys - y) ** 2, -1)[:, None]
         for box in self.text:
-            inside &= ~_in_box(box, xs, ys)
-        if self.circle is not None:
-            x, y, radius = self.circle
-            inside &= (xs - x) ** 2 <= radius**2 - (ys[:, None] - y) ** 2
+            in_columns, in_rows = _in_box(box, xs, ys)
+            inside[np.ix_(in_rows, in_columns)] = False
         return inside
 
     @cached_property
@@ -69,9 +71,9 @@ class Field:
         return max(right - left, bottom - top) * width / self.frame[0]
 
 
-def _in_box(box: Box, xs: Floats, ys: Floats) -> NDArray[np.bool_]:
+def _in_box(box: Box, xs: Floats, ys: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     left, top, right, bottom = box
-    return ((xs > left) & (xs < right)) & ((ys > top) & (ys < bottom))[:, None]
+    return (xs > left) & (xs < right), (ys > top) & (ys < bottom)
 
 
 def grey_thumbnail(image: Image.Image) -> Floats:
@@ -97,16 +99,17 @@ def find_field_in(grey: Floats) -> Field:
 
 
 def crop_photograph(
-    image: Image.Image, field: Field, size: int
+    image: Image.Image, field: Field, size: int, oversampling: float = 3.0
 ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
     """The field as a (size, size, 3) square, black outside it, and its (size, size) mask.
 
-    `image` is the RGB photograph in which the field was found, at any resolution.
+    `image` is the RGB photograph in which the field was found, at any resolution. It is first
+    averaged over blocks of pixels, to no less than `oversampling` times `size`, which is quicker.
     """
     x, y, width, height = placement(field, size)
     box = _box_in(field, image.size)
     square = Image.new("RGB", (size, size))
-    square.paste(image.resize((width, height), Image.Resampling.LANCZOS, box, 3.0), (x, y))
+    square.paste(image.resize((width, height), Image.Resampling.LANCZOS, box, oversampling), (x, y))
     fov = field_mask(field, size)
     return np.asarray(square) * fov.repeat(3).reshape(size, size, 3), fov
 

@@ -10,6 +10,8 @@ from hpc_retina.ingest.fundus.decoding import Photograph, decode_picture
 from hpc_retina.ingest.fundus.dicom import decode_dicom, is_dicom
 from hpc_retina.ingest.fundus.text import TEXT_SEARCH_SIZE, find_text, may_hold_text
 
+_SAMPLED_SIDE = 5 * SEARCH_SIZE
+
 
 def decode_photograph(data: bytes, min_side: int | None = None) -> Photograph:
     """Decode a file of any format. A JPEG may be decoded smaller, but not below `min_side`."""
@@ -22,11 +24,13 @@ def read_photograph(data: bytes, size: int | None = None) -> tuple[Photograph, F
     Raises `Unusable` for a file that is damaged, or is not one fundus photograph.
     """
     photograph = decode_photograph(data, max(size, SEARCH_SIZE) if size else None)
-    grey = grey_thumbnail(photograph.image)
+    # A whole camera-size picture has far more pixels than the search for its field and text needs.
+    searched = photograph.image if size else screening.sampled(photograph.image, _SAMPLED_SIDE)
+    grey = grey_thumbnail(searched)
     field = find_field_in(grey)
     paper = screening.is_mostly_paper(grey, field)
     detailed = photograph
-    may_have_text = field.is_fallback or may_hold_text(photograph.image, field)
+    may_have_text = field.is_fallback or may_hold_text(searched, field)
     if photograph.reduced and (paper or may_have_text):
         detailed = decode_photograph(data, TEXT_SEARCH_SIZE // 2)
     if paper and screening.is_report_page(detailed.image, field):

@@ -21,7 +21,7 @@ def is_mask(image: Image.Image, grey: Floats, field: Field) -> bool:
         levels = np.sort(np.bincount(grey[::4, ::4][field.pixels[::4, ::4]].astype(np.intp)))
         if levels[-_MASK_COLOURS:].sum() < 0.6 * levels.sum():
             return False
-    small = _sampled(image, SEARCH_SIZE)
+    small = sampled(image, SEARCH_SIZE)
     share, commonest = _commonest_colours(small)
     if share < 0.6:
         return False
@@ -38,7 +38,7 @@ def is_mask(image: Image.Image, grey: Floats, field: Field) -> bool:
     return bool(at_edge.any() and shaded.mean() < 0.01 and broad_and_uneven.mean() < 0.01)
 
 
-def _sampled(image: Image.Image, long_side: int) -> Image.Image:
+def sampled(image: Image.Image, long_side: int) -> Image.Image:
     """Some of a picture's pixels, with no new colours mixed from them."""
     scale = min(1, long_side / max(image.size))
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
