@@ -1,8 +1,8 @@
-"""The figures of docs/figures/enhancement.md:  enhancement.py SETS STAGE... --runs RUN...
+"""The enhancement figures of docs/figures.md:  enhancement.py SETS STAGE... --runs RUN...
 
-SETS holds `eyeq` and `odir` at 256 px, and `idrid` and `drive` at 512 px, from figures.sh.
-Each figure is one that `assess --input` gives too. They are computed here in one process, without
-the baselines and the report, which takes a tenth of the time.
+SETS holds `eyeq` and `odir` at 256 px, `idrid` and `drive` at 512 px, and the graders
+`eyeq-quality` and `dr-grader`, from figures.sh. Most figures are those of `assess --input`. They
+are computed here in one process, without the baselines and the report, which is much quicker.
 """
 
 import argparse
@@ -18,34 +18,29 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 
 from hpc_retina import enhance, load_model
 from hpc_retina.metrics.bootstrap import by_patient
 from hpc_retina.metrics.classification import Ranking
 from hpc_retina.metrics.fidelity import psnr, ssim
 from hpc_retina.metrics.segmentation import as_mask, dice
-from hpc_retina.nn.dinov2 import PATCH, published_shape
-from hpc_retina.nn.filters import smooth
-from hpc_retina.phantoms.fundus import phantom
+from hpc_retina.nn.filters import shrink_field
 from hpc_retina.report.wording import interval
-from hpc_retina.store.pretrained import fetch
-from hpc_retina.store.resampling import resize_photograph
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.tasks.enhancement.baselines import clahe
 from hpc_retina.tasks.enhancement.degradation import KINDS, degrade_photograph
 from hpc_retina.tasks.enhancement.inference import as_batch, enhance_photograph
 from hpc_retina.tasks.enhancement.measures import GOOD, REJECT, Photograph
 from hpc_retina.tasks.enhancement.preservation import Lesions
+from hpc_retina.tasks.enhancement.reflections import SIDE, find_reflections
 from hpc_retina.tasks.enhancement.spots import (
     MIN_SPOT_AREA,
-    RED_SPOT,
     new_spots,
-    redness,
+    redder_places,
     spot_area,
 )
-from hpc_retina.tasks.grading.networks import Dinov2Grader
-from hpc_retina.training.devices import pick_device, to_pictures, to_unit
+from hpc_retina.tasks.grading.networks import Grader
+from hpc_retina.training.devices import pick_device, to_pictures
 
 Change = Callable[[np.ndarray, np.ndarray], np.ndarray]
 LESIONS = ("microaneurysms", "haemorrhages", "hard_exudates", "soft_exudates")
@@ -68,9 +63,19 @@ class Eyes:
     def changed(self, change: Change) -> "Eyes":
         return replace(self, images=list(map(change, self.images, self.fields)))
 
-    def degraded(self, kind: str) -> "Eyes":
-        rows = zip(self.images, self.fields, self.source.table["id"], strict=True)
-        return replace(self, images=[degrade_photograph(x, f, kind, i, 0)[0] for x, f, i in rows])
+    def degraded(self, kind: str, **scales: float) -> "Eyes":
+        """As by `degrade`, with the parameters that are named in `scales` multiplied."""
+        images = []
+        for (image, mask), image_id in zip(self.tensors(), self.source.table["id"], strict=True):
+            drawn = KINDS[kind].seeded([image_id], 0)
+            parameters = {name: value * scales.get(name, 1) for name, value in drawn.items()}
+            images.append(to_pictures(KINDS[kind](image, mask, parameters))[0])
+        return replace(self, images=images)
+
+    def graded(self, grader: Grader) -> np.ndarray:
+        """The probability of each class."""
+        rows = zip(self.images, self.fields, strict=True)
+        return np.concatenate([grader.probabilities([image], [fov]) for image, fov in rows])
 
     def tensors(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         return list(map(as_batch, self.images, self.fields))
@@ -106,50 +111,28 @@ def fidelity(sets: Path, enhancers: Mapping[str, Change]) -> None:
 
 def spots(sets: Path, enhancers: Mapping[str, Change]) -> None:
     clean = Eyes.read(sets / "odir", split="test", dr_grade="0")
-    dim = clean.degraded("dim")
 
     def has_spot(colour: str) -> Callable[..., torch.Tensor]:
         return lambda ours, theirs, mask: spot_area(new_spots(ours, [theirs], mask)[colour])
 
-    def redder(ours: torch.Tensor, theirs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """Also counts the rim, and pale places that have faded."""
-        return spot_area((redness(ours, mask) - redness(theirs, mask)) * mask >= RED_SPOT)
+    def is_redder(eyes: Eyes) -> np.ndarray:
+        return eyes.score(lambda *both: spot_area(redder_places(*both)), clean) >= MIN_SPOT_AREA
 
-    areas = {"red": has_spot("red"), "bright": has_spot("bright"), "any redder place": redder}
-    for name, change in {"input": lambda image, fov: image, **enhancers}.items():
-        enhanced = dim.changed(change)
-        clean.show(f"{name}, gain in dB", enhanced.score(psnr, clean) - dim.score(psnr, clean))
-        for label, area in areas.items():
-            clean.show(f"{name}, {label}", enhanced.score(area, clean) >= MIN_SPOT_AREA)
-
-
-def redder_places(sets: Path, enhancers: Mapping[str, Change]) -> None:
-    """The plain difference in redness, in the eyes whose dim input it does not already flag."""
-    clean = Eyes.read(sets / "odir", split="test", dr_grade="0")
-    rows = list(zip(clean.images, clean.fields, clean.source.table["id"], strict=True))
-    for veil_scale in (1, 0.4):
-        flags = defaultdict(list)
-        for image, fov, image_id in rows:
-            original, mask = as_batch(image, fov)
-            parameters = KINDS["dim"].seeded([image_id], 0)
-            parameters["veil"] *= veil_scale
-            dim = to_pictures(KINDS["dim"](original, mask, parameters))[0]
-            before, interior = redness(original, mask), smooth(mask, 4) > 0.95
-
-            def areas(picture: np.ndarray, fov=fov, before=before, interior=interior) -> list[bool]:
-                images, mask = as_batch(picture, fov)
-                redder = (redness(images, mask) - before) * mask >= RED_SPOT
-                return [bool(spot_area(s) >= MIN_SPOT_AREA) for s in (redder, redder & interior)]
-
-            if not areas(dim)[0]:
-                for name, change in enhancers.items():
-                    flags[name].append(areas(change(dim, fov)))
-        for name, found in flags.items():
-            counts = np.sum(found, axis=0)
+    for veil in (1, 0.3):
+        dim = clean.degraded("dim", veil=veil)
+        unflagged = ~is_redder(dim)
+        clean.show(f"veil x{veil}, input, redder than clean", ~unflagged)
+        for name, change in enhancers.items():
+            enhanced, label = dim.changed(change), f"veil x{veil}, {name}"
+            clean.show(f"{label}, gain in dB", enhanced.score(psnr, clean) - dim.score(psnr, clean))
+            redder = is_redder(enhanced)
+            clean.show(f"{label}, redder than clean", redder)
             print(
-                f"{name}, veil x{veil_scale}: whole field, interior {counts} of {len(found)}",
-                flush=True,
+                f"{label}, where the input is not: {redder[unflagged].sum()} of {unflagged.sum()}"
             )
+            for colour in ("red", "bright"):
+                areas = enhanced.score(has_spot(colour), clean)
+                clean.show(f"{label}, new {colour} spot", areas >= MIN_SPOT_AREA)
 
 
 def new_lesions(sets: Path, enhancers: Mapping[str, Change], count: int = 16) -> None:
@@ -197,6 +180,23 @@ def lesions(sets: Path, enhancers: Mapping[str, Change]) -> None:
             )
 
 
+def reflections(sets: Path, enhancers: Mapping[str, Change]) -> None:
+    """How often reflections are found where none was added, and on lesions where some were."""
+    for name in ("odir", "eyeq"):
+        eyes = Eyes.read(sets / name, split="test")
+        count = sum(find_reflections(*eye) is not None for eye in eyes.tensors())
+        print(f"{name}: reflections in {count} of {len(eyes.images)}")
+    diseased = Eyes.read(sets / "idrid", has_optic_disc="true")
+    for label, eyes in (("clean", diseased), ("degraded", diseased.degraded("standard"))):
+        on_lesion = []
+        for position, eye in zip(eyes.source.table.index, eyes.tensors(), strict=True):
+            drawn = np.any([eyes.source.annotation(kind, position) for kind in LESIONS[2:]], axis=0)
+            if found := find_reflections(*shrink_field(*eye, SIDE)):
+                centres = ((found.discs[:, :2] + 0.5) * len(drawn) / SIDE).long().tolist()
+                on_lesion += [drawn[y, x] for x, y in centres]
+        print(f"idrid, {label}: {len(on_lesion)} removed, {sum(on_lesion)} of them on exudates")
+
+
 def vessels(sets: Path, enhancers: Mapping[str, Change]) -> None:
     clean, segmenter = Eyes.read(sets / "drive", split="test"), load_model("builtin:vessels")
     drawn = [clean.source.annotation("vessels", position) for position in clean.source.table.index]
@@ -214,49 +214,31 @@ def vessels(sets: Path, enhancers: Mapping[str, Change]) -> None:
         clean.show(f"{name}, share recovered", lambda w, gain=gain: gain @ w / ((best - worst) @ w))
 
 
-def linear_probe(train: Eyes, labels: np.ndarray, size: int) -> Callable[[Eyes], np.ndarray]:
-    """Logistic regression on the features of the `cpu` grader. Gives class probabilities."""
-    folder = fetch("facebook/dinov2-small")
-    grader = Dinov2Grader(size, "", [0], published_shape(folder), round(size / PATCH)).eval()
-    grader.backbone.load_published(folder)
-
-    def features(eyes: Eyes) -> np.ndarray:
-        pairs = zip(eyes.images, eyes.fields, strict=True)
-        images = torch.tensor(np.stack([resize_photograph(*pair, size) for pair in pairs]))
-        with grader.inference_precision().applied():
-            parts = [grader.features(to_unit(part).permute(0, 3, 1, 2)) for part in images.split(8)]
-        return torch.cat(parts).numpy()
-
-    fitted = features(train)
-    centre, spread = fitted.mean(0), fitted.std(0) + 0.1 * np.median(fitted.std(0))
-    model = LogisticRegression(C=0.003, class_weight="balanced").fit(
-        (fitted - centre) / spread, labels
-    )
-    return lambda eyes: model.predict_proba((features(eyes) - centre) / spread)
-
-
 def quality(sets: Path, enhancers: Mapping[str, Change]) -> None:
-    train = Eyes.read(sets / "eyeq", split="train")
-    half = replace(train, images=train.images[::2], fields=train.fields[::2])
-    grade = linear_probe(half, train.source.table["quality"].to_numpy()[::2], 128)
+    graders = {
+        "trained": load_model(sets / "eyeq-quality"),
+        "built-in": load_model("builtin:quality"),
+    }
     rejects = Eyes.read(sets / "eyeq", split="test", quality="reject")
     for name, change in {"input": lambda image, fov: image, "CLAHE": clahe, **enhancers}.items():
-        verdicts = grade(rejects.changed(change)).argmax(axis=1)
-        rejects.show(f"{name}, converted ratio", verdicts == GOOD)
-        rejects.show(f"{name}, no longer reject", verdicts != REJECT)
+        enhanced = rejects.changed(change)
+        for kind, grader in graders.items():
+            verdicts = enhanced.graded(grader).argmax(axis=1)
+            rejects.show(f"{name}, {kind} grader, converted ratio", verdicts == GOOD)
+            rejects.show(f"{name}, {kind} grader, no longer reject", verdicts != REJECT)
 
 
 def dr(sets: Path, enhancers: Mapping[str, Change]) -> None:
-    train = Eyes.read(sets / "odir", split="train", dr_grade="0,2,3,4")
-    grade = linear_probe(train, train.source.table["dr_grade"].to_numpy() >= 2, 256)
+    grader = load_model(sets / "dr-grader")
     clean = Eyes.read(sets / "odir", split="test", dr_grade="0,1,2,3,4")
     grades, degraded = clean.source.table["dr_grade"].to_numpy(), clean.degraded("standard")
 
     def statistics(eyes: Eyes) -> dict[str, Callable[[np.ndarray], float]]:
-        chance = grade(eyes)[:, 1]
+        chances = eyes.graded(grader)
+        called = chances.argmax(axis=1)
         return {
-            "AUROC": Ranking(grades >= 2, chance).auroc,
-            "healthy called referable": lambda w: np.average(chance > 0.5, 0, w * (grades == 0)),
+            "AUROC": Ranking(grades >= 2, chances[:, 2:].sum(axis=1)).auroc,
+            "healthy called diseased": lambda w: np.average(called > 0, 0, w * (grades == 0)),
         }
 
     before = statistics(degraded)
@@ -269,12 +251,8 @@ def dr(sets: Path, enhancers: Mapping[str, Change]) -> None:
             clean.show(f"{name}, its change", lambda w, a=after, b=before[label]: a(w) - b(w))
 
 
-def speed(runs: Sequence[str], count: int = 8) -> None:
-    """CPU seconds for each further 4,256 x 2,832 JPEG file, beside a plain decode and encode."""
-    retina = np.array(Image.fromarray(phantom(0, 708, "left").image).resize((2832, 2832)))
-    noise = np.random.default_rng(0).integers(0, 6, (2832, 2832, 1), np.uint8)
-    frame = np.pad(retina // 2 + noise, ((0, 0), (712, 712), (0, 0)))
-    Image.fromarray(frame).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+def speed(jpeg: Path, runs: Sequence[str], count: int = 8) -> None:
+    """CPU seconds for each further copy of a JPEG file, beside a plain decode and encode."""
 
     def plain() -> float:
         start = time.process_time()
@@ -285,7 +263,7 @@ def speed(runs: Sequence[str], count: int = 8) -> None:
         with TemporaryDirectory() as scratch:
             (folder := Path(scratch, "in")).mkdir()
             for number in range(files):
-                (folder / f"{number}.jpg").write_bytes(jpeg.getvalue())
+                (folder / f"{number}.jpg").write_bytes(jpeg.read_bytes())
             start = time.process_time()
             enhance(run, files=folder, out=Path(scratch, "out"), workers=1)
             return time.process_time() - start
@@ -293,7 +271,8 @@ def speed(runs: Sequence[str], count: int = 8) -> None:
     for run in runs:
         command(run, 1)  # loads the libraries
         each = (command(run, count + 1) - command(run, 1)) / count
-        print(f"{run}: {each:.3f} s; plain {np.median([plain() for _ in range(count)]):.3f} s")
+        baseline = np.median([plain() for _ in range(count)])
+        print(f"{run}, {jpeg.name}: {each:.3f} s; plain {baseline:.3f} s")
 
 
 def enhancer_of(run: str) -> Change:
@@ -304,19 +283,21 @@ def enhancer_of(run: str) -> Change:
 if __name__ == "__main__":
     stages = {
         stage.__name__: stage
-        for stage in (fidelity, spots, redder_places, new_lesions, lesions, vessels, quality, dr)
+        for stage in (fidelity, spots, new_lesions, lesions, reflections, vessels, quality, dr)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", type=Path)
     parser.add_argument("stages", nargs="+", choices=[*stages, "speed"])
     parser.add_argument("--runs", nargs="+", required=True)
+    parser.add_argument("--jpegs", nargs="+", type=Path, default=[], help="files for `speed`")
     arguments = parser.parse_args()
     pick_device(exact=True)
     torch.set_grad_enabled(False)
     for stage in arguments.stages:
         print(f"== {stage}", flush=True)
         if stage == "speed":
-            speed(arguments.runs)
+            for jpeg in arguments.jpegs:
+                speed(jpeg, arguments.runs)
         else:
             stages[stage](
                 arguments.sets, {Path(run).name: enhancer_of(run) for run in arguments.runs}

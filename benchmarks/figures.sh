@@ -20,8 +20,11 @@ enhancement() {
   printf 'listed_only = true\n[[part]]\nlabels = "Label_EyeQ_*"\n' >eyeq.toml
   hpc-retina ingest "$data/eyepacs" "$data/eyepacs_200px" --dataset ./eyeq.toml --no-split-by-folder --size 256 --out eyeq
   hpc-retina ingest "$data/odir/images" --labels "$data/odir/labels.csv" --size 256 --out odir
-  hpc-retina train enhancer --preset cpu --data eyeq --out enhancer
-  python "$here/enhancement.py" . fidelity spots redder_places new_lesions lesions vessels quality dr speed --runs enhancer builtin:enhancer
+  hpc-retina train enhancer --preset cpu --images 7200 --validations 1 --validation-images 32 --data eyeq --out enhancer
+  hpc-retina train grader --preset cpu --data eyeq --out eyeq-quality
+  hpc-retina train grader --preset cpu --target dr_grade --size 224 --data odir --out dr-grader
+  python "$here/enhancement.py" . fidelity spots new_lesions lesions reflections vessels quality dr speed \
+    --runs enhancer builtin:enhancer --jpegs "$data"/originals/{IDRiD_01.jpg,31_left.jpeg}
 }
 
 grading() {

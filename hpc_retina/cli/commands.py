@@ -335,8 +335,8 @@ def train(
         augment: Random changes to training images. `full` adds crops and rotations to the flips.
         colour_jitter: How far the exposure and colour of good photographs are varied in training.
             Raise it for a model that must serve other cameras than its own.
-        generator: `restoring` can only sharpen, relight and amplify what is there, and `relighting`
-            does not sharpen. The published `residual` and `cyclegan` can draw anything, and have no
+        generator: `restoring` removes reflections, undoes blur and relights, and `relighting` only
+            relights. The published `residual` and `cyclegan` can draw anything, and have no
             safeguards.
         widths: The generator's channels at each level, finest first.
         depth: Residual blocks on each side of each of the generator's levels; for `cyclegan`, in

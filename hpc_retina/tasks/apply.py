@@ -83,12 +83,18 @@ class UsesRun(Job, Generic[ModelT]):
         """Refuse an input that `model` cannot be applied to."""
 
 
-class AppliesRun(UsesRun[ModelT]):
-    """A job that applies its run to the set of photographs that its settings name as `data`."""
+class ReadsSet(Job):
+    """A job whose settings name a set of photographs as `data`."""
+
+    options: Any
 
     @cached_property
     def source(self) -> ImageSet:
         return ImageSet(self.options.data, self.options.where)
+
+
+class AppliesRun(ReadsSet, UsesRun[ModelT]):
+    """A job that applies its run to its set."""
 
     @cached_property
     def seen_patients(self) -> SeenPatients:

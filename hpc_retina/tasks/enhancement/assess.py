@@ -245,7 +245,7 @@ class EnhancementAssessment(TableJob):
         if not len(rows):
             raise UserError(
                 f"All {left_out:,} images of {self.source.path} are of patients that the enhancer "
-                "or a grader was fitted or selected on, or may have been.\n"
+                "or a grader was trained or validated on, or may have been.\n"
                 + "\n".join([*exclusions, "Enhance and assess test patients: --where split=test."])
             )
         notes = [
@@ -281,7 +281,7 @@ class EnhancementAssessment(TableJob):
     def _segmenter_notes(self, rows: pd.DataFrame) -> list[str]:
         return [
             f"Images left out of the measures by {builtin.display_name(run.path)}, which was or "
-            f"may have been fitted or selected on their patient: {count:,}."
+            f"may have been trained or validated on their patient: {count:,}."
             for run, seen in zip(self.segmenter_runs, self._ids_seen_by_segmenters, strict=True)
             if (count := rows["id"].isin(seen).sum())
         ]

@@ -87,8 +87,8 @@ class EnhancerConfig(FundusConfig):
     model that must serve other cameras than its own."""
 
     generator: Literal["restoring", "relighting", "residual", "cyclegan"] = "restoring"
-    """`restoring` can only sharpen, relight and amplify what is there, and `relighting` does not
-    sharpen. The published `residual` and `cyclegan` can draw anything, and have no safeguards."""
+    """`restoring` removes reflections, undoes blur and relights, and `relighting` only relights.
+    The published `residual` and `cyclegan` can draw anything, and have no safeguards."""
     widths: Widths = [48, 64, 96, 128]  # noqa: RUF012
     """The generator's channels at each level, finest first."""
     depth: PositiveInt = 1

@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
-from hpc_retina.store.sets import ImageSet
-from hpc_retina.tasks.apply import Batch, DerivedSetJob, Outputs
+from hpc_retina.tasks.apply import Batch, DerivedSetJob, Outputs, ReadsSet
 from hpc_retina.tasks.enhancement.config import DegradeSettings
 from hpc_retina.tasks.enhancement.degradation import degrade_photograph
 
@@ -20,16 +18,12 @@ def degrade(**options: Any) -> Path:
 
 
 @dataclass
-class DegradeJob(DerivedSetJob):
+class DegradeJob(ReadsSet, DerivedSetJob):
     """Degrades every photograph of a set, and records the parameters in its row."""
 
     options: DegradeSettings
 
     command = "degrade"
-
-    @cached_property
-    def source(self) -> ImageSet:
-        return ImageSet(self.options.data, self.options.where)
 
     def inputs(self) -> dict[str, Any]:
         if "degradation" in self.source.shard_table(next(iter(self.source.shard_counts))):

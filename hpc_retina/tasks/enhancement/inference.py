@@ -11,9 +11,17 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from hpc_retina.nn.filters import resample, sampling_weights, shrink_field
-from hpc_retina.tasks.enhancement.safeguards import Correction, has_usable_retina, safeguarded
+from hpc_retina.tasks.enhancement import reflections
+from hpc_retina.tasks.enhancement.deconvolution import MAX_SIDE, lost_detail
+from hpc_retina.tasks.enhancement.safeguards import (
+    Correction,
+    has_usable_retina,
+    lit_share,
+    safeguarded,
+)
 from hpc_retina.tasks.enhancement.spots import SPOT_SIDE
 from hpc_retina.tasks.source_photograph import SourcePhotograph
 from hpc_retina.training.devices import to_unit
@@ -26,9 +34,14 @@ Box = tuple[float, float, float, float]
 
 CHANGE_COLUMN = "enhancement_change"
 NO_RETINA = "no usable retina, so left unchanged"
-_STRIP_PIXELS = 2**16
+_STRIP_PIXELS = 2**17
 """A strip of this size stays in the processor's cache."""
-_COLUMNS_AT_ONCE = 128
+_COLUMNS_AT_ONCE = 64
+_MEASURED_STRIPS = 32
+"""The change of a large photograph is measured on about this many strips."""
+_OVERSAMPLING = 1.2
+_STEPS_PER_KNOT = 4
+"""Rows of a large photograph share a correction, as long as this many differ for each of its."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +51,24 @@ class Change:
     grey_levels: float
     """The root mean square change in the field of view."""
     note: str = ""
+    reflections_removed: int = 0
 
     @property
     def columns(self) -> dict[str, float | str]:
-        return {CHANGE_COLUMN: round(self.grey_levels, 2), "enhancement_note": self.note}
+        return {
+            CHANGE_COLUMN: round(self.grey_levels, 2),
+            "enhancement_note": self.note,
+            "reflections_removed": self.reflections_removed,
+        }
+
+
+@dataclass(frozen=True)
+class FoundCorrection:
+    """A gain and an offset for each pixel and colour."""
+
+    gain: Tensor
+    offset: Tensor
+    reflections_removed: int = 0
 
 
 def apply_correction(images: Tensor, mask: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
@@ -54,20 +81,50 @@ def correction_size(model: Enhancer, side: int) -> int:
     return max(model.working_size(side), min(side, SPOT_SIDE))
 
 
-def find_correction(model: Enhancer, images: Tensor, mask: Tensor) -> Correction:
-    """The safeguarded gain and offset for (N, 3, S, S) images of `correction_size`."""
-    side = images.shape[-1]
+def input_size(model: Enhancer, side: int) -> int:
+    """The size at which `find_correction` takes a photograph of `side` px."""
+    return max(correction_size(model, side), min(side, MAX_SIDE) if model.repairs else 0)
+
+
+def find_correction(model: Enhancer, image: Tensor, mask: Tensor) -> FoundCorrection | None:
+    """The correction of one (1, 3, S, S) image of `input_size`, at any size.
+
+    None means that the safeguards found no usable retina.
+    """
+    side = image.shape[-1]
+    if not model.safeguarded:
+        return FoundCorrection(*model.correction(*_resized(image, mask, model.working_size(side))))
+    size = correction_size(model, side)
+    small, small_mask = _resized(image, mask, size)
+    if not has_usable_retina(small, small_mask):
+        return None
 
     def correct(shown: Tensor) -> Correction:
-        gain, offset = model.correction(*_resized(shown, mask, model.working_size(side)))
-        return resample(gain, side), resample(offset, side)
+        gain, offset = model.correction(*_resized(shown, small_mask, model.working_size(size)))
+        return resample(gain, size), resample(offset, size)
 
-    return safeguarded(correct, images, mask) if model.safeguarded else correct(images)
+    repaired, reflection_count = image, 0
+    if model.repairs and side >= reflections.MIN_SIDE:
+        if found := reflections.find_reflections(*_resized(small, small_mask, reflections.SIDE)):
+            repaired, reflection_count = (image - found.drawn(side) * mask).relu(), len(found)
+        if (detail := lost_detail(repaired, mask)) is not None:
+            repaired = repaired + detail * lit_share(repaired, mask)
+    if repaired is image:
+        return FoundCorrection(*safeguarded(correct, small, small_mask))
+    maps = safeguarded(correct, _resized(repaired, mask, size)[0], small_mask)
+    gain, offset = (resample(plane, side) for plane in maps)
+    return FoundCorrection(gain, torch.addcmul(offset, gain, repaired - image), reflection_count)
 
 
 def enhance_batch(model: Enhancer, images: Tensor, mask: Tensor) -> Tensor:
     """(N, 3, size, size) images of the model's size, enhanced with the safeguards."""
-    return apply_correction(images, mask, *find_correction(model, images, mask))
+    enhanced = []
+    for image, field in zip(images.split(1), mask.split(1), strict=True):
+        if found := find_correction(model, image, field):
+            maps = (resample(plane, image.shape[-1]) for plane in (found.gain, found.offset))
+            image = apply_correction(image, field, *maps)
+        enhanced.append(image)
+    return torch.cat(enhanced)
 
 
 def enhance_photograph(
@@ -81,9 +138,9 @@ def enhance_photograph(
 
 def enhance_in_place(model: Enhancer, photo: SourcePhotograph, strength: float = 1) -> Change:
     """Enhance `photo.image` on its own pixel grid, inside its field of view."""
-    side = correction_size(model, round(photo.field_width))
-    box = photo.square_box(side)
-    return _enhance_frame(model, photo.image, photo.fov(), box, photo.crop(side), strength)
+    side = input_size(model, round(photo.field_width))
+    box, square = photo.square_box(side), photo.crop(side, _OVERSAMPLING)
+    return _enhance_frame(model, photo.image, photo.fov(), box, square, strength)
 
 
 @torch.no_grad()
@@ -97,11 +154,12 @@ def _enhance_frame(
 ) -> Change:
     """`square` is the part `box` of the frame and of its field of view, at any size."""
     images, mask = as_batch(*square, model.device)
-    images, mask = _resized(images * mask, mask, correction_size(model, len(square[0])))
-    if model.safeguarded and not has_usable_retina(images, mask):
+    images, mask = _resized(images * mask, mask, input_size(model, len(square[0])))
+    if (found := find_correction(model, images, mask)) is None:
         return Change(0.0, NO_RETINA)
-    gain, offset = find_correction(model, images, mask)
-    return Change(_apply_in_strips(frame, fov, box, torch.cat([gain, 255 * offset]), strength))
+    maps = torch.cat([found.gain, 255 * found.offset + 0.5]).cpu()  # so that bytes are rounded
+    grey_levels = _apply_in_strips(frame, fov, box, maps, strength)
+    return Change(grey_levels, reflections_removed=found.reflections_removed if strength else 0)
 
 
 def as_batch(
@@ -113,7 +171,13 @@ def as_batch(
 
 
 def _resized(images: Tensor, mask: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    images, mask = shrink_field(images, mask, side, resample)
+    def block_means(planes: Tensor, side: int) -> Tensor:
+        return F.avg_pool2d(planes, planes.shape[-1] // side)
+
+    if images.shape[-1] == side:
+        return images, mask
+    method = resample if images.shape[-1] % side else block_means  # which is quicker
+    images, mask = shrink_field(images, mask, side, method)
     return images.clamp(0, 1), mask
 
 
@@ -125,40 +189,62 @@ def _apply_in_strips(
     Returns the root mean square change.
     """
     left, top, right, bottom = box
-    side, device = maps.shape[-1], maps.device
-    across = sampling_weights(side, left, right, frame.width)
-    down = sampling_weights(side, top, bottom, frame.height)
-    # (2, S, 3 * width): rows that are as wide as the frame's, with interleaved colours.
-    wide = maps.new_empty(2, side, frame.width, 3)
-    by_column = maps.permute(3, 0, 2, 1).contiguous()
-    for columns, knots in _spans(across, _COLUMNS_AT_ONCE):
-        part = across[columns, knots].to(device) @ by_column[knots].flatten(1)
-        wide[:, :, columns] = part.view(-1, 2, side, 3).permute(1, 2, 0, 3)
+    side = maps.shape[-1]
+    shared = max(1, int((bottom - top) / (_STEPS_PER_KNOT * side)))
+    down = sampling_weights(side, top / shared, bottom / shared, math.ceil(frame.height / shared))
+    _, used = next(_spans(down, len(down)))
+    down, across = down[:, used], sampling_weights(side, left, right, frame.width)
+    wide = _widened(maps[:, :, used], across, fov.any(axis=0))
+    strips = list(_spans(down, max(1, _STRIP_PIXELS // (shared * frame.width))))
 
-    squared_change = 0.0
-    for rows, knots in _spans(down, max(1, _STRIP_PIXELS // frame.width)):
-        lit_columns = np.flatnonzero(fov[rows].any(axis=0))
+    squared_change, measured_values = 0.0, 0
+    for number, (steps, knots) in enumerate(strips):
+        first_row, end_row = shared * steps.start, shared * steps.stop
+        (lit_columns,) = fov[first_row:end_row].any(axis=0).nonzero()
         if not len(lit_columns):
             continue
         start, stop = int(lit_columns[0]), int(lit_columns[-1]) + 1
-        area = start, rows.start, stop, rows.stop
-        strip = frame.crop(area)
-        gain, offset = down[rows, knots].to(device) @ wide[:, knots, start:stop].flatten(2)
-        before = torch.from_numpy(np.array(strip)).flatten(1).to(device).float()
-        change = offset.addcmul_(gain, before).clamp_(0, 255).sub_(before)
+        area = start, first_row, stop, end_row  # it may end below the frame, which Pillow allows
+        inside = fov[first_row:end_row, start:stop]
+        gain, offset = down[steps, knots] @ wide[:, knots, start:stop].flatten(2)
+
+        # Pillow keeps four bytes for a pixel, so this is the layout that it copies quickest.
+        before = np.frombuffer(frame.crop(area).tobytes("raw", "RGBX"), np.uint8)
+        values = torch.from_numpy(before.astype(np.float32)).view(len(gain), shared, -1)
+        torch.addcmul(offset[:, None], gain[:, None], values, out=values).clamp_(0.5, 255.5)
         if strength != 1:
-            change *= strength
-        inside = np.stack([fov[rows, start:stop]] * 3, axis=2).view(np.uint8)
-        change.round_().mul_(torch.from_numpy(inside).flatten(1).to(change))
-        squared_change += change.flatten().dot(change.flatten()).item()
-        after = before.add_(change).short().byte().cpu().numpy()  # quicker by way of int16
-        frame.paste(Image.frombytes("RGB", strip.size, after), area)
-    return math.sqrt(squared_change / max(1, 3 * int(np.count_nonzero(fov))))
+            values.lerp_(torch.from_numpy(before + np.float32(0.5)).view_as(values), 1 - strength)
+        after = values.numpy().astype(np.uint8).ravel()
+        new, old = (each.view(np.uint32)[: inside.size] for each in (after, before))
+        np.copyto(new, old, where=~inside.ravel())
+        size = stop - start, end_row - first_row
+        frame.paste(Image.frombuffer("RGBA", size, after, "raw", "RGBA", 0, 1), area)
+
+        if number % max(1, len(strips) // _MEASURED_STRIPS) == 0:
+            change = np.subtract(new.view(np.uint8), old.view(np.uint8), dtype=np.float32)
+            squared_change += float(change @ change)
+            measured_values += 3 * int(np.count_nonzero(inside))
+    return math.sqrt(squared_change / max(1, measured_values))
+
+
+def _widened(maps: Tensor, across: Tensor, is_lit: np.ndarray) -> Tensor:
+    """(2, rows, width, 4): the rows of `maps`, stretched over the frame's columns that are lit."""
+    by_row = F.pad(maps.permute(0, 2, 3, 1), (0, 1))
+    by_row[0, ..., 3], by_row[1, ..., 3] = 1, 0.5  # the fourth byte stays as it is
+    wide = maps.new_empty(2 * maps.shape[-2], len(across), 4)
+    for columns, knots in _spans(across, _COLUMNS_AT_ONCE):
+        if not is_lit[columns].any():
+            continue
+        weights = torch.kron(across[columns, knots].T.contiguous(), torch.eye(4))
+        known = by_row[:, :, knots].flatten(2).flatten(0, 1)
+        torch.mm(known, weights, out=wide[:, columns].flatten(1))
+    return wide.unflatten(0, (2, -1))
 
 
 def _spans(weights: Tensor, count: int) -> Iterator[tuple[slice, slice]]:
     """Runs of `count` rows of a banded matrix, each with the columns where it is not zero."""
     is_used = weights.numpy() != 0
+    first, last = is_used.argmax(1), is_used.shape[1] - is_used[:, ::-1].argmax(1)
     for start in range(0, len(weights), count):
-        used = np.flatnonzero(is_used[start : start + count].any(axis=0))
-        yield slice(start, min(start + count, len(weights))), slice(used[0], used[-1] + 1)
+        rows = slice(start, min(start + count, len(weights)))
+        yield rows, slice(first[rows].min(), last[rows].max())

@@ -13,7 +13,7 @@ _SUMMARY_WIDTH = 128
 
 
 class Convolution(nn.Module):
-    """A convolution whose filters are the rows of a matrix, as `torch.optim.Muon` needs."""
+    """A convolution whose filters are the rows of a matrix, as `Muon` needs."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
         super().__init__()

@@ -44,6 +44,11 @@ TRAINING: Meanings = {
     "false_red_spots": Meaning(
         "The share of degraded photographs that gain a red spot, like a haemorrhage.", _FEW_SPOTS
     ),
+    "dim_redder_than_clean": Meaning(
+        "The share of dimmed photographs that are redder than the clean one in some place, after "
+        "enhancement and not before.",
+        _FEW_SPOTS,
+    ),
     "false_bright_spots": Meaning(
         "The share of degraded photographs that gain a bright spot, like an exudate.", _FEW_SPOTS
     ),
@@ -77,7 +82,6 @@ TRAINING: Meanings = {
     ),
     "vessels": Meaning("The share of dark detail that those photographs still lack.", _FALLS),
     "redness": Meaning("The redness that those photographs gain.", "It should stay near 0."),
-    "deblurring": Meaning("The sharpener's error on blurred good photographs.", _FALLS),
     "cycle": Meaning("The error after enhancing and degrading again, and the reverse.", _FALLS),
     "adversarial": Meaning(
         "How badly the two generators fail to fool their discriminators.",
@@ -92,6 +96,11 @@ TRAINING: Meanings = {
 ASSESSMENT: Meanings = {
     "new_red_spots": Meaning(
         "The share of photographs that gain a red spot, which could pass for a haemorrhage.",
+        _FEW_SPOTS,
+    ),
+    "redder_than_clean": Meaning(
+        "The share of photographs with a place that is redder than in the clean photograph. It "
+        "counts a faded optic disc too, so the input's share may be above 0.",
         _FEW_SPOTS,
     ),
     "new_bright_spots": Meaning(

@@ -19,7 +19,7 @@ from hpc_retina.store.tables import CODES
 from hpc_retina.tasks.enhancement.baselines import BASELINES
 from hpc_retina.tasks.enhancement.inference import as_batch
 from hpc_retina.tasks.enhancement.preservation import Lesions, vessel_auroc
-from hpc_retina.tasks.enhancement.spots import SPOT_SIDE, new_spots, spot_area
+from hpc_retina.tasks.enhancement.spots import SPOT_SIDE, new_spots, redder_places, spot_area
 from hpc_retina.tasks.segmentation.model import Segmenter
 
 CHANGED_VERSIONS = (*BASELINES, "enhanced")
@@ -67,6 +67,11 @@ class Photograph:
         for name in CHANGED_VERSIONS:
             for colour, spots in self.new_spots(name).items():
                 row[f"new_{colour}_area_{name}"] = spot_area(spots).item()
+        if "reference" in self.versions:
+            clean, mask = self._at_spot_size("reference")
+            for name in VERSIONS:
+                redder = redder_places(self._at_spot_size(name)[0], clean, mask)
+                row[f"redder_area_{name}"] = spot_area(redder).item()
         if self.vessels is not None:
             areas = vessel_auroc(list(self.versions.values()), self.vessels, self.fov)
             row |= {f"vessel_auroc_{v}": area for v, area in zip(self.versions, areas, strict=True)}
@@ -74,10 +79,11 @@ class Photograph:
 
     def new_spots(self, version: str) -> dict[str, Tensor]:
         """The bool maps of the colour measure, at 256 px or less."""
-        side = min(SPOT_SIDE, len(self.fov))
-        after, mask = shrink_field(self._tensors[version], self._mask, side)
-        before = [shrink_field(self._tensors[v], self._mask, side)[0] for v in self.originals]
-        return new_spots(after, before, mask)
+        after, mask = self._at_spot_size(version)
+        return new_spots(after, [self._at_spot_size(name)[0] for name in self.originals], mask)
+
+    def _at_spot_size(self, version: str) -> tuple[Tensor, Tensor]:
+        return shrink_field(self._tensors[version], self._mask, min(SPOT_SIDE, len(self.fov)))
 
     def _fidelity(self) -> Row:
         row, images = Row(), self._tensors

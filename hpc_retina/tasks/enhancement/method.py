@@ -6,7 +6,6 @@ their input. Our presets also restore good photographs that are degraded on the 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 
 from hpc_retina.nn.augmentation import flip
 from hpc_retina.nn.filters import shrink_field
+from hpc_retina.nn.muon import Muon
 from hpc_retina.nn.schedules import set_learning_rate
 from hpc_retina.tasks.enhancement.config import DEFAULT_SIZE, EnhancerConfig
 from hpc_retina.tasks.enhancement.losses import (
@@ -29,7 +29,6 @@ from hpc_retina.tasks.enhancement.losses import (
 from hpc_retina.tasks.enhancement.networks import Critic, ResidualEnhancer
 from hpc_retina.tasks.enhancement.random_degradation import jitter_colour, random_degradation
 from hpc_retina.tasks.enhancement.relighting import RelightingEnhancer, RestoringEnhancer
-from hpc_retina.tasks.enhancement.sharpening import blurred_spectra, deblurring_loss
 from hpc_retina.tasks.enhancement.unpaired import UnpairedMethod
 from hpc_retina.training.data import TrainingData
 from hpc_retina.training.devices import frozen
@@ -39,9 +38,6 @@ _SMALL_ERROR = 0.01
 """Errors well below this gain little from becoming smaller."""
 _SLIGHT_FAULT = 0.03
 _MUON_LR_FACTOR = 5
-
-Masked = tuple[Tensor, Tensor]
-"""Images and their fields of view."""
 
 
 class EnhancerMethod(UnpairedMethod):
@@ -74,17 +70,12 @@ class EnhancerMethod(UnpairedMethod):
 
     def make_optimizers(self) -> dict[str, Optimizer]:
         optimizers = {"critic": self._optimizer(list(self.critic.parameters()), adam_beta1=0.5)}
-        networks: dict[str, nn.Module] = {"generator": self.model}
-        if isinstance(self.model, RestoringEnhancer):
-            networks = {"generator": self.model.network, "sharpener": self.model.sharpener}
-        for name, network in networks.items():
-            weights = list(network.parameters())
-            if self.config.optimizer == "muon":
-                matrices = {"params": [w for w in weights if w.ndim == 2], "scale": _MUON_LR_FACTOR}
-                muon = torch.optim.Muon([matrices], weight_decay=0.01, momentum=0.9)
-                optimizers[f"{name}_matrices"] = muon
-                weights = [weight for weight in weights if weight.ndim != 2]
-            optimizers[name] = self._optimizer(weights, adam_beta1=0.9)
+        weights = list(self.model.parameters())
+        if self.config.optimizer == "muon":
+            matrices = {"params": [w for w in weights if w.ndim == 2], "scale": _MUON_LR_FACTOR}
+            optimizers["generator_matrices"] = Muon([matrices], weight_decay=0.01, momentum=0.9)
+            weights = [weight for weight in weights if weight.ndim != 2]
+        optimizers["generator"] = self._optimizer(weights, adam_beta1=0.9)
         return optimizers
 
     def _optimizer(self, weights: list[nn.Parameter], adam_beta1: float) -> Optimizer:
@@ -92,18 +83,14 @@ class EnhancerMethod(UnpairedMethod):
             return torch.optim.RMSprop(weights)
         return torch.optim.Adam(weights, betas=(adam_beta1, 0.99), fused=True)
 
-    def _optimizers_of(self, network: str) -> list[Optimizer]:
-        return [each for name, each in self.optimizers.items() if name.startswith(network)]
-
     def step(self, batch: Mapping[str, Tensor], step: Step) -> Losses:
         config = self.config
         for name, optimizer in self.optimizers.items():
             lr = config.critic_lr if name == "critic" else config.generator_lr
             set_learning_rate(optimizer, lr * self.decay(step))
         poor, poor_mask = shrink_field(*self.augmented(batch, "sources", step), self.loss_size)
-        full_size_good = self.augmented(batch, "targets", step)
+        good, good_mask = shrink_field(*self.augmented(batch, "targets", step), self.loss_size)
         mix = step.uniform(1, 1, 1)
-        good, good_mask = shrink_field(*full_size_good, self.loss_size)
         jittered = jitter_colour(good, config.colour_jitter, step)
         degraded, clean, clean_mask = self._degraded_copies(good, good_mask, step)
         copies = len(clean) // len(good)
@@ -143,8 +130,8 @@ class EnhancerMethod(UnpairedMethod):
             return self._weighted_sum(losses) - score, losses
 
         logged = step.update(self.optimizers["critic"], critic_loss)
-        logged |= step.update(self._optimizers_of("generator"), generator_loss)
-        return logged | self._train_sharpener(full_size_good, step)
+        optimizers = [each for name, each in self.optimizers.items() if name != "critic"]
+        return logged | step.update(optimizers, generator_loss)
 
     def _enhance(self, images: Tensor, mask: Tensor) -> Tensor:
         if isinstance(self.model, RestoringEnhancer):
@@ -204,15 +191,3 @@ class EnhancerMethod(UnpairedMethod):
             "redness": config.paired_weight * config.redness_weight,
         }
         return torch.stack([weights[name] * loss for name, loss in losses.items()]).sum()
-
-    def _train_sharpener(self, good: Masked, step: Step) -> Losses:
-        if not isinstance(self.model, RestoringEnhancer):
-            return {}
-        loss_of = partial(deblurring_loss, self.model.sharpener)
-        blurred, sharp = blurred_spectra(*good, step)
-
-        def sharpener_loss(rows: slice) -> tuple[Tensor, Losses]:
-            loss = loss_of(blurred[rows], sharp[rows]).mean()
-            return loss, {"deblurring": loss}
-
-        return step.update(self._optimizers_of("sharpener"), sharpener_loss)

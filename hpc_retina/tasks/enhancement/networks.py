@@ -92,6 +92,8 @@ class Enhancer(Model):
 
     safeguarded: ClassVar[bool] = True
     """Whether `safeguards` limit its correction. Published baselines stay as published."""
+    repairs: ClassVar[bool] = False
+    """Whether `reflections` are removed first, and blur is undone by `deconvolution`."""
 
     def __init__(self, size: int, **spec: Any) -> None:
         super().__init__(size=size, **spec)

@@ -51,18 +51,24 @@ class Pairing:
         ]
 
     def notes(self) -> list[str]:
-        notes = [f"Moving {len(self.sources):,} source images to {len(self.targets):,} targets."]
+        notes = [
+            f"Learning from {len(self.sources):,} poor and {len(self.targets):,} good photographs."
+        ]
         if not self._matching:
             return notes
         for grade, count in zip(*np.unique(self._grades, return_counts=True), strict=True):
             targets = len(self._by_grade.get(grade, ()))
             if grade == UNKNOWN:
-                notes.append(f"Sources without a DR grade, paired with any target: {count:,}.")
+                notes.append(
+                    f"Poor photographs without a DR grade, paired with any good one: {count:,}."
+                )
             elif not targets:
                 notes.append(
-                    f"No target has DR grade {grade}, so its sources ({count:,}) are paired with "
-                    "any target. Check on masks that their lesions are kept."
+                    f"No good photograph has DR grade {grade}, so the poor ones of that grade "
+                    f"({count:,}) are paired with any. Check on masks that their lesions are kept."
                 )
             elif targets < _FEW_TARGETS:
-                notes.append(f"DR grade {grade} has few targets: {targets}, for {count:,} sources.")
+                notes.append(
+                    f"Few good photographs have DR grade {grade}: {targets}, for {count:,} poor."
+                )
         return notes

@@ -44,12 +44,18 @@ def random_degradation(images: Tensor, mask: Tensor, config: EnhancerConfig, ste
 
 
 def jitter_colour(images: Tensor, spread: float, step: Step) -> Tensor:
-    """Vary exposure, white balance and saturation, as cameras and eyes do."""
+    """Vary saturation, exposure, white balance and vignetting, as cameras and eyes do."""
     if not spread:
         return images
-    exposure, fading, balance = (spread * step.normal(5, 1, 1)).split([1, 1, 3], dim=1)
-    images = torch.lerp(images, images.mean(1, keepdim=True), (2 * fading.abs()).clamp_max(0.8))
-    return (images * (1.5 * exposure + balance / 2).exp()).clamp(0, 1)
+    fading = (4 * spread * step.uniform(1, 1, 1)).clamp_max(0.8)
+    faded = torch.lerp(images, images.mean(1, keepdim=True), fading)
+    # A pale camera is not a dark one, so red keeps its level.
+    red, faded_red = (x[:, :1].mean((2, 3), True) + 1e-3 for x in (images, faded))
+    exposure, vignetting, balance = (spread * step.normal(5, 1, 1)).split([1, 1, 3], dim=1)
+    centre = torch.zeros_like(exposure)
+    radius = 2 * distance_from(centre, centre, images.shape[-1])
+    light = (exposure + balance / 3 + 2 * vignetting.abs() * (0.5 - radius.square())).exp()
+    return (faded * (red / faded_red * light)).clamp(0, 1)
 
 
 @dataclass(frozen=True)

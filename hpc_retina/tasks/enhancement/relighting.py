@@ -17,21 +17,19 @@ from hpc_retina.tasks.enhancement.degradation import field_mean
 from hpc_retina.tasks.enhancement.inference import apply_correction
 from hpc_retina.tasks.enhancement.light_network import LightNetwork
 from hpc_retina.tasks.enhancement.networks import Enhancer, UNet, soft_clamp
-from hpc_retina.tasks.enhancement.sharpening import Sharpener
 
 MAX_NOISE_GAIN = 3.0
 """The highest gain for the finest detail, which is mostly noise where a photograph is dark."""
-_MAX_SHARPENED_GAIN = 2.0
-"""And for what sharpening adds, which in a dark JPEG file is mostly the edges of its blocks."""
 _NOISE_SIGMA = 1 / 400
 """What counts as the finest detail, as a share of the side."""
 _BANDS = 3
 
 
 class RestoringEnhancer(Enhancer):
-    """The default generator: it undoes mild blur, and then relights the photograph."""
+    """The default generator: it relights a photograph, once its blur and reflections are gone."""
 
     architecture = "restoring-enhancer"
+    repairs = True
     max_gain = 5.0
     """For detail. With more, vessels turn black and noise looks like mottling."""
 
@@ -43,24 +41,20 @@ class RestoringEnhancer(Enhancer):
         """The size at which the light is corrected. Its maps are then enlarged."""
         levels = widths[: self.view.bit_length() - 1]
         self.network = LightNetwork(13 + _BANDS, 7 + _BANDS, levels, depth)
-        self.sharpener = Sharpener()
 
     def working_size(self, side: int) -> int:
         return max(self.light_size, min(side, self.size))
 
     def correction(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         side = images.shape[-1]
-        lost_detail = self.sharpener(images, mask)
-        sharp = (images + lost_detail).clamp(0, 1)
-        maps = self._light_correction(*shrink_field(sharp, mask, self.light_size))
+        maps = self._light_correction(*shrink_field(images, mask, self.light_size))
         gain, offset = (stretch(plane, side) for plane in maps)
         noise_gain = gain.clamp_max(MAX_NOISE_GAIN)
         denoised = field_smooth(images, mask, _NOISE_SIGMA * side)
-        offset = offset + (gain - noise_gain) * denoised
-        return noise_gain, offset + gain.clamp_max(_MAX_SHARPENED_GAIN) * lost_detail
+        return noise_gain, offset + (gain - noise_gain) * denoised
 
     def relight(self, images: Tensor, mask: Tensor) -> Tensor:
-        """The second stage alone, on images of `light_size`."""
+        """Images of `light_size`, enhanced without the limit on noise. Training uses this."""
         return apply_correction(images, mask, *self._light_correction(images, mask))
 
     def _light_correction(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

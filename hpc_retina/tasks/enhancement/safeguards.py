@@ -1,9 +1,9 @@
 """Limits on an enhancer's correction that hold whatever its weights are.
 
-- No place becomes a red spot: it stands out in red by little more than it did before.
+- No place becomes a red or a bright spot (see `spot_limits`).
 - A monochrome photograph keeps its one hue, so grey stays grey.
 - Black stays black.
-- A frame without a usable retina is not changed.
+- A frame without a usable retina, by `has_usable_retina`, is not changed.
 
 Images are (N, 3, S, S) in [0, 1] with (N, 1, S, S) masks. A correction is a gain and an offset.
 """
@@ -12,22 +12,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from hpc_retina.nn.filters import field_smooth, shrink_field
+from hpc_retina.nn.filters import field_smooth, shrink, shrink_field, spline
 from hpc_retina.tasks.enhancement.degradation import field_mean
-from hpc_retina.tasks.enhancement.spots import BLACK_LEVEL, redness
+from hpc_retina.tasks.enhancement.spot_limits import limit_spots
 
 Correction = tuple[Tensor, Tensor]
 
-MAX_ADDED_REDNESS = 0.04
-"""About half of a typical haemorrhage's redness."""
-_MARGIN = 0.01
-"""Each round aims this far below the limit, so that a few rounds reach it."""
-_MAX_ROUNDS = 30
-_OVERSHOOT = 1.4
-"""`redness` blurs what a round takes away, so each round takes more than the excess."""
 _BLACK, _LIT = 4 / 255, 14 / 255
 """The correction fades in between these levels of the brightest channel."""
+_MAX_RISE = 5.0
+"""A place may change by this many times its level above black, so no shadow is painted in."""
 _DARK = 52 / 255
 """A frame below this level, and not red, shows only the camera's stray light and dust."""
 _MIN_RED_OVER_GREEN = 3 / 255
@@ -36,26 +32,45 @@ _MIN_DETAIL = 0.1 / 255
 _MONOCHROME_TOLERANCE = 0.75 / 255
 _RETINA_TINT = (1.6, 1.0, 0.6)
 _COARSE_SIDE = 64
+_SHADOW_GRID = 32
 
 
-def safeguarded(
-    correct: Callable[[Tensor], Correction], images: Tensor, mask: Tensor
-) -> Correction:
-    """The correction that `correct` finds for `images`, within the limits of this module."""
-    hue, grey, is_monochrome = _fit_one_hue(images, mask)
-    # A model knows only colour photographs. It is shown a monochrome one as the green of a retina.
-    tinted = (grey * grey.new_tensor(_RETINA_TINT)[:, None, None]).clamp(0, 1)
-    gain, offset = correct(torch.where(is_monochrome, tinted, images))
-    gain = torch.where(is_monochrome, gain[:, 1:2], gain)
-    offset = torch.where(is_monochrome, offset[:, 1:2] * hue, offset)
+def safeguarded(correct: Callable[[Tensor], Correction], image: Tensor, mask: Tensor) -> Correction:
+    """The correction that `correct` finds for one `image`, within the limits of this module."""
+    hue, grey, is_monochrome = _fit_one_hue(image, mask)
+    if is_monochrome:
+        # A model knows only colour photographs, so it is shown this as the green of a retina.
+        gain, offset = correct((grey * grey.new_tensor(_RETINA_TINT)[:, None, None]).clamp(0, 1))
+        gain, offset = gain[:, 1:2].expand_as(image), offset[:, 1:2] * hue
+    else:
+        gain, offset = correct(image)
+    share = _share_to_apply(image, mask, torch.addcmul(offset, gain, image))
+    gain, offset = 1 + share * (gain - 1), share * offset
+    if is_monochrome:
+        return gain, offset
+    return limit_spots(image, mask, gain, offset, lit_share(image, mask))
 
-    level = field_smooth(images.amax(1, keepdim=True), mask, images.shape[-1] / 128)
-    lit = ((level - _BLACK) / (_LIT - _BLACK)).clamp(0, 1)
-    weight = lit * has_usable_retina(images, mask)[:, None, None, None]
-    gain, offset = 1 + weight * (gain - 1), weight * offset
 
-    limited_gain, limited_offset = _limit_redness(images, mask, gain, offset)
-    return gain.where(is_monochrome, limited_gain), offset.where(is_monochrome, limited_offset)
+def lit_share(images: Tensor, mask: Tensor) -> Tensor:
+    """(N, 1, S, S): 0 where an image is black, rising to 1 where it is lit."""
+    return ((_level(images, mask) - _BLACK) / (_LIT - _BLACK)).clamp(0, 1)
+
+
+def _share_to_apply(images: Tensor, mask: Tensor, corrected: Tensor) -> Tensor:
+    """(N, 1, S, S): how much of the correction is applied, which is none where it is black."""
+    level = _level(images, mask)
+    rise = (_level(corrected, mask) - level).abs().clamp_min((_LIT - _BLACK) * _MAX_RISE)
+    share = (_MAX_RISE * (level - _BLACK) / rise).clamp(0, 1)
+    # A black core in a shadow that has been lifted would look like a pigmented lesion. So the
+    # shadow around it is kept too.
+    grid = min(_SHADOW_GRID, images.shape[-1])
+    shadow = F.max_pool2d(shrink((1 - share) * mask, grid), 7, stride=1, padding=3)
+    return share.minimum(1 - spline(field_smooth(shadow, shrink(mask, grid), 2.0), mask.shape[-1]))
+
+
+def _level(images: Tensor, mask: Tensor) -> Tensor:
+    """The brightest channel, without its noise."""
+    return field_smooth(images.amax(1, keepdim=True), mask, images.shape[-1] / 128)
 
 
 def has_usable_retina(images: Tensor, mask: Tensor) -> Tensor:
@@ -77,22 +92,3 @@ def _fit_one_hue(images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     grey = (images * hue).sum(1, keepdim=True) / hue.square().sum(1, keepdim=True)
     error = field_mean((images - hue * grey).square().sum(1, keepdim=True), mask).sqrt()
     return hue, grey, error < _MONOCHROME_TOLERANCE
-
-
-def _limit_redness(images: Tensor, mask: Tensor, gain: Tensor, offset: Tensor) -> Correction:
-    """Take red out of any place that has gained too much, and give it green and blue instead."""
-    aim = (redness(images, mask) + MAX_ADDED_REDNESS - _MARGIN).relu()
-    towards_grey = images.new_tensor([-0.5, 0.5, 0.5])[:, None, None]
-    for _ in range(_MAX_ROUNDS):
-        unclipped = torch.addcmul(offset, gain, images)
-        enhanced = unclipped.clamp(0, 1)
-        excess = (redness(enhanced, mask) - aim).relu()
-        too_red = (excess * mask).amax((2, 3), keepdim=True) > _MARGIN
-        if not too_red.any():
-            break
-        excess = excess * too_red
-        factor = torch.exp(_OVERSHOOT * excess * towards_grey)
-        # Scaling a value that is clipped anyway would change nothing, so it is brought in first.
-        offset = offset + (enhanced - unclipped) * (excess / MAX_ADDED_REDNESS).clamp_max(1)
-        gain, offset = gain * factor, offset * factor + BLACK_LEVEL * (factor - 1)
-    return gain, offset

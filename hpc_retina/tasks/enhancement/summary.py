@@ -55,6 +55,8 @@ def _image_measures(rows: pd.DataFrame) -> Iterator[Measure]:
     for colour in ("red", "bright"):
         column = f"new_{colour}_area"
         yield f"new_{colour}_spots", rows, column, _mean(column, lambda area: area >= MIN_SPOT_AREA)
+    is_redder = _mean("redder_area", lambda area: area >= MIN_SPOT_AREA)
+    yield "redder_than_clean", rows, "redder_area", is_redder
     for name in names_between(rows, "new_", "_count_enhanced"):
         yield f"new_{name}_per_image", rows, f"new_{name}_count", _mean(f"new_{name}_count")
 

@@ -1,6 +1,5 @@
 """What all enhancers share in training: their batches, their validation and their samples."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -23,15 +22,17 @@ from hpc_retina.tasks.enhancement.degradation import KINDS
 from hpc_retina.tasks.enhancement.inference import enhance_batch
 from hpc_retina.tasks.enhancement.networks import Enhancer
 from hpc_retina.tasks.enhancement.pairing import Pairing, select
-from hpc_retina.tasks.enhancement.spots import MIN_SPOT_AREA, new_spots, spot_area
+from hpc_retina.tasks.enhancement.spots import MIN_SPOT_AREA, new_spots, redder_places, spot_area
 from hpc_retina.training.data import TrainingData
 from hpc_retina.training.devices import to_pictures, to_unit
+from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.method import Method, Sampler
 from hpc_retina.training.step import Step
 
 _VALIDATION_BATCH = 4
 _PASSTHROUGH_CAP_DB = 50  # so that a few untouched images cannot hide changes to the rest
 _METRIC_PREFIXES = {"standard": "", "cataract": "unseen_", "blink": "blink_", "dim": "dim_"}
+_SPOT_SHARES = ("false_red_spots", "false_bright_spots", "dim_redder_than_clean")
 _SCHEDULES: Mapping[str, Callable[[float], float]] = {
     "cosine": cosine,
     "step": step_down,
@@ -87,7 +88,7 @@ class UnpairedMethod(Method[EnhancerConfig, Enhancer]):
     def validate(self, model: Enhancer) -> dict[str, float]:
         good = select(self.data.val, self.config.target)
         count = self.config.validation_images
-        return validation_metrics(partial(enhance_batch, model), good, count, model.device)
+        return validation_metrics(partial(enhance_batch, model), good, count, self.distributed)
 
     def score(self, measures: Mapping[str, float]) -> float | None:
         if not measures:
@@ -109,25 +110,46 @@ def validation_metrics(
     enhance: Callable[[Tensor, Tensor], Tensor],
     good: ImageDataset,
     count: int,
-    device: torch.device,
+    distributed: DistributedContext,
 ) -> dict[str, float]:
     """The gains on degraded good photographs, their false spots, and the search's objectives."""
-    scores = defaultdict(list)
-    for rows in good.spread(count, _VALIDATION_BATCH):
-        (clean, mask), ids = _read(good, rows, device), list(good.table["id"].iloc[rows])
-        passthrough = psnr(enhance(clean, mask), clean, mask).clamp_max(_PASSTHROUGH_CAP_DB)
-        scores["passthrough_db"].append(passthrough)
-        for name, prefix in _METRIC_PREFIXES.items():
-            kind = KINDS[name]
-            degraded = (kind(clean, mask, kind.seeded(ids, 0, device)) * 255).round() / 255
-            enhanced = enhance(degraded, mask)
-            for metric, measure in (("gain_db", psnr), ("ssim_gain", ssim)):
-                gain = measure(enhanced, clean, mask) - measure(degraded, clean, mask)
-                scores[prefix + metric].append(gain)
-            for colour, spots in new_spots(enhanced, [clean, degraded], mask).items():
-                scores[f"false_{colour}_spots"].append((spot_area(spots) >= MIN_SPOT_AREA).float())
-    means = {name: torch.cat(values).mean().item() for name, values in scores.items()}
-    return means | _objectives(means) if means else {}
+
+    def score_rows(rows: np.ndarray) -> np.ndarray:
+        ids = list(good.table["id"].iloc[rows])
+        scores = _scores(enhance, *_read(good, rows, distributed.device), ids)
+        columns = [values.float().cpu().numpy() for values in scores.values()]
+        return np.asarray(np.rec.fromarrays(columns, names=list(scores)))
+
+    if not (batches := distributed.map(score_rows, good.spread(count, _VALIDATION_BATCH))):
+        return {}
+    table = np.concatenate(batches)
+    means = {name: float(table[name].mean()) for name in table.dtype.names or ()}
+    return means | _objectives(means)
+
+
+def _scores(
+    enhance: Callable[[Tensor, Tensor], Tensor], clean: Tensor, mask: Tensor, ids: list[str]
+) -> dict[str, Tensor]:
+    """Each validation measure of some good photographs, as (N,)."""
+    passthrough = psnr(enhance(clean, mask), clean, mask).clamp_max(_PASSTHROUGH_CAP_DB)
+    scores = {"passthrough_db": passthrough}
+    for name, prefix in _METRIC_PREFIXES.items():
+        kind = KINDS[name]
+        degraded = (kind(clean, mask, kind.seeded(ids, 0, clean.device)) * 255).round() / 255
+        enhanced = enhance(degraded, mask)
+        for metric, measure in (("gain_db", psnr), ("ssim_gain", ssim)):
+            gain = measure(enhanced, clean, mask) - measure(degraded, clean, mask)
+            scores[prefix + metric] = gain
+        for colour, spots in new_spots(enhanced, [clean, degraded], mask).items():
+            share = (spot_area(spots) >= MIN_SPOT_AREA) / len(_METRIC_PREFIXES)
+            scores[f"false_{colour}_spots"] = scores.get(f"false_{colour}_spots", 0) + share
+        if name == "dim":
+            before, after = (
+                spot_area(redder_places(images, clean, mask)) >= MIN_SPOT_AREA
+                for images in (degraded, enhanced)
+            )
+            scores["dim_redder_than_clean"] = after & ~before
+    return scores
 
 
 def _objectives(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -140,7 +162,7 @@ def _objectives(metrics: Mapping[str, float]) -> dict[str, float]:
         metrics[f"{_METRIC_PREFIXES[kind]}gain_db"] / wanted
         for kind, wanted in WANTED_GAIN_DB.items()
     )
-    spot_share = max(metrics["false_red_spots"], metrics["false_bright_spots"])
+    spot_share = max(metrics[name] for name in _SPOT_SHARES)
     passthrough_db = metrics["passthrough_db"]
     harm = max(PASSTHROUGH_DB - passthrough_db, spot_share - MAX_FALSE_SPOT_SHARE)
     return {

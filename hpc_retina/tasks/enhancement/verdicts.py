@@ -86,6 +86,11 @@ def _verdict(name: str, measures: Mapping[str, Any]) -> Verdict | None:
         if clean := measures.get(f"{kind}_contrast_of_reference"):
             text += f" and {number(clean['enhanced']['value'], places)} times the clean one's"
         return _judge_level(enhanced, at_least=MIN_CONTRAST), f"{text}, over {count}."
+    if name == "redder_than_clean":
+        return _judge_redder(measure), (
+            f"{_percent(enhanced)} of {count} have a place that is redder than in the clean "
+            f"photograph. Before enhancement, {_percent(measure['input'])} had."
+        )
     if name.startswith("new_"):
         return _false_lesions(name, measure, has_reference="psnr" in measures)
     return None
@@ -109,7 +114,7 @@ def _false_lesions(name: str, measure: Mapping[str, Any], has_reference: bool) -
     amount, count = interval(measure["enhanced"], digits(name)), f"{measure['images']:,} images"
     if name.endswith("_spots"):
         limit, colour = MAX_FALSE_SPOT_SHARE, name.split("_")[1]
-        text = f"A share of {amount} of {count} gains a {colour} spot, by the colour measure."
+        text = f"{_percent(measure['enhanced'])} of {count} gain a {colour} spot, by colour."
     else:
         limit, kind = MAX_NEW_LESIONS, name.removesuffix("_per_image").replace("_", " ")
         text = f"The lesion segmenter finds {amount} {kind} in each of {count}."
@@ -117,6 +122,20 @@ def _false_lesions(name: str, measure: Mapping[str, Any], has_reference: bool) -
     if judgement == "harms" and not has_reference and name != "new_red_spots":
         return "unclear", f"{text} Without --reference, these may be real ones that now show."
     return judgement, text
+
+
+def _percent(share: Estimate) -> str:
+    """As in `2.3% (0.0 to 7.3)`."""
+    value, low, high = share["value"], share["low"], share["high"]
+    text = f"{value or 0:.1%}"
+    return text if low is None or high is None else f"{text} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def _judge_redder(measure: Mapping[str, Any]) -> Judgement:
+    """An enhancer is not blamed for a share that the input has too."""
+    judgement = _judge_level(measure["enhanced"], at_most=MAX_FALSE_SPOT_SHARE)
+    change = judge_change(measure["gain_over_input"], -MAX_FALSE_SPOT_SHARE)
+    return "unclear" if judgement == "harms" and change != "harms" else judgement
 
 
 def _judge_level(

@@ -100,7 +100,7 @@ def test_sets_that_do_not_belong_together_are_refused(chain, trained, tmp_path):
         (enhanced, {"input": poor, "reference": other}, "was not made from --reference"),
         (enhanced, {"input": poor, "dr_grader": trained("grader")}, "--target dr_grade"),
         (stranger, {"input": clean}, "lacks 1 of the ids"),
-        (enhanced, {"input": poor, "where": "split=train"}, "fitted or selected on"),
+        (enhanced, {"input": poor, "where": "split=train"}, "trained or validated on"),
     ]:
         with pytest.raises(UserError, match=cause):
             assess(assessed, out=tmp_path / "out", **options)
@@ -119,7 +119,7 @@ def test_an_enhancer_that_paints_red_spots_is_called_harmful_and_shown(marked, t
     assert metrics["measures"]["new_red_spots"]["flat_field"]["value"] == 0
     assert "vessel_dice" in metrics["measures"]
     page = (out / "report.html").read_text()
-    assert "harms</th><td>A share of 1.000" in page
+    assert "harms</th><td>100.0%" in page
     assert "Possible false lesions" in page
 
 

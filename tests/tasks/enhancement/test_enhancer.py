@@ -16,11 +16,10 @@ from hpc_retina.tasks.enhancement.degradation import KINDS, degrade_photograph
 from hpc_retina.tasks.enhancement.losses import gradient_penalty
 from hpc_retina.tasks.enhancement.networks import Critic, ResidualEnhancer
 from hpc_retina.tasks.enhancement.pairing import Pairing
-from hpc_retina.tasks.enhancement.sharpening import Sharpener, blurred_spectra, deblurring_loss
 from hpc_retina.tasks.enhancement.unpaired import validation_metrics
+from hpc_retina.training.distributed import DistributedContext
 from hpc_retina.training.method import Sampler
 from hpc_retina.training.presets import resolve_config
-from hpc_retina.training.step import Step
 
 PAPER = resolve_config("enhancer", "ote-gan", None, {})
 
@@ -57,7 +56,7 @@ def test_a_source_meets_targets_of_its_own_grade_or_any_if_it_has_none(data):
     assert (own == theirs)[own != 2].all()
     assert len(set(theirs[own == 2])) > 1
     assert set(targets) == set(range(len(pairing.targets)))
-    assert any("No target has DR grade 2" in note for note in pairing.notes())
+    assert any("No good photograph has DR grade 2" in note for note in pairing.notes())
 
 
 def test_two_sets_without_labels_can_be_source_and_target(photographs, tmp_path, capsys):
@@ -67,7 +66,7 @@ def test_two_sets_without_labels_can_be_source_and_target(photographs, tmp_path,
     with pytest.raises(UserError, match="--source input=1 --target input=2"):
         train("enhancer", **options)
     train("enhancer", source="input=1", target="input=2", **options)
-    assert "Sources without a DR grade" in capsys.readouterr().out
+    assert "Poor photographs without a DR grade" in capsys.readouterr().out
 
 
 def test_a_short_training_gains_and_leaves_good_photographs_nearly_alone(data, tmp_path):
@@ -105,7 +104,7 @@ def test_enhance_keeps_columns_and_masks_and_marks_the_patients_it_knew(marked, 
     out = enhance(trained("enhancer"), data=marked, out=tmp_path)
     assert json_of(out / "set.json")["size"] == 96
     table = table_of(out)
-    added = ["seen_by_enhancer", "enhancement_change", "enhancement_note"]
+    added = ["seen_by_enhancer", "enhancement_change", "enhancement_note", "reflections_removed"]
     assert table.drop(columns=added).equals(table_of(marked))
     masks = np.stack([item["mask"] for item in open_set(marked)])
     squares = ((images_of(out) - images_of(marked)) ** 2).mean(axis=3)
@@ -157,28 +156,13 @@ def test_a_flag_without_effect_is_refused(preset, flags, cause):
         resolve_config("enhancer", preset, None, flags)
 
 
-def test_the_sharpener_learns_to_undo_blur():
-    eyes = [phantom(seed, 64, "left") for seed in range(16)]
-    images = torch.tensor(np.stack([eye.image for eye in eyes])).permute(0, 3, 1, 2) / 255
-    mask = torch.tensor(np.stack([eye.fov for eye in eyes]))[:, None].float()
-    step = Step(0, 0, 16, slice(0, 16), None, torch.manual_seed(0), lambda tensors: None)
-    sharpener, held_out = Sharpener(), blurred_spectra(images, mask, step)
-    optimizer = torch.optim.Adam(sharpener.parameters(), 3e-3)
-    before = deblurring_loss(sharpener, *held_out).mean()
-    for _ in range(100):
-        optimizer.zero_grad()
-        deblurring_loss(sharpener, *blurred_spectra(images, mask, step)).mean().backward()
-        optimizer.step()
-    assert deblurring_loss(sharpener, *held_out).mean() < before - 0.15
-
-
 def test_no_search_is_won_by_idling_by_false_lesions_or_by_one_degradation(data):
     good = ImageDataset.of([ImageSet(data)], 32)
     good = good.subset(good.table.index < 4)
     clean = torch.tensor(good.images(range(4))) / 255
 
     def objectives(change):
-        metrics = validation_metrics(change, good, 4, torch.device("cpu"))
+        metrics = validation_metrics(change, good, 4, DistributedContext(torch.device("cpu")))
         return metrics["weakest_restoration"], metrics["restoration_db"]
 
     def restore(images, mask):

@@ -14,7 +14,7 @@ from hpc_retina.tasks.enhancement.inference import as_batch, enhance_batch, enha
 from hpc_retina.tasks.enhancement.networks import Enhancer, ResidualEnhancer
 from hpc_retina.tasks.enhancement.preservation import Lesions
 from hpc_retina.tasks.enhancement.relighting import RelightingEnhancer, RestoringEnhancer
-from hpc_retina.tasks.enhancement.spots import MIN_SPOT_AREA, new_spots, spot_area
+from hpc_retina.tasks.enhancement.spots import MIN_SPOT_AREA, new_spots, redder_places, spot_area
 from hpc_retina.tasks.source_photograph import SourcePhotograph
 from hpc_retina.training.devices import to_pictures
 
@@ -48,6 +48,14 @@ class Reddener(Enhancer):
         return self.gain.expand_as(images), offset.expand_as(images)
 
 
+class Flattener(Reddener):
+    """Brightens by an offset alone, which fades the optic disc into the red around it."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain.data.fill_(1)
+
+
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_an_untrained_enhancer_returns_any_size_unchanged(kind):
     for size in (24, 48, 64, 333):
@@ -65,6 +73,16 @@ def test_strips_leave_no_seams_and_give_what_validation_saw(kind, monkeypatch):
     monkeypatch.setattr(inference, "_STRIP_PIXELS", 500)
     strips = enhance_photograph(model, eye.image, eye.fov)[0]
     assert np.abs(strips.astype(int) - whole).max() <= 1
+
+
+def test_rows_that_share_a_correction_get_nearly_their_own(monkeypatch):
+    model, eye = generator("restoring", 1), phantom(0, 256, "left")
+    frame = np.array(Image.fromarray(eye.image).resize((2101, 2101), Image.Resampling.BICUBIC))
+    frame = frame[100:-100]  # an odd number of lit rows, so the last strip ends below the frame
+    shared = model.enhance(frame)
+    monkeypatch.setattr(inference, "_STEPS_PER_KNOT", 100)
+    own = model.enhance(frame).astype(np.int16)
+    assert 0 < np.abs(own - shared).mean() < 0.1 * np.abs(own - frame).mean()
 
 
 @pytest.mark.parametrize("kind", GENERATORS)
@@ -92,6 +110,29 @@ def test_grey_shadows_do_not_become_red_spots(seed, monkeypatch):
     assert red_area() < MIN_SPOT_AREA
     monkeypatch.setattr(Reddener, "safeguarded", False)
     assert red_area() > 10 * MIN_SPOT_AREA
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_place_of_a_dim_eye_ends_up_redder_than_it_was_in_good_light(seed):
+    eye = phantom(seed, 256, "left")
+    dim = degrade_photograph(eye.image, eye.fov, "dim", "eye", seed)[0]
+    clean, mask = as_batch(eye.image, eye.fov)
+    for model in (Reddener(), Flattener(), load_model("builtin:enhancer")):
+        enhanced = as_batch(enhance_photograph(model, dim, eye.fov)[0], eye.fov)[0]
+        assert spot_area(redder_places(enhanced, clean, mask)) < MIN_SPOT_AREA
+
+
+def test_a_faint_pale_place_does_not_become_a_bright_spot(monkeypatch):
+    eye = phantom(0, 256, "left")
+    eye.image[150:162, 80:92] += 12
+
+    def bright_area():
+        enhanced, mask = as_batch(enhance_photograph(Reddener(), eye.image, eye.fov)[0], eye.fov)
+        return spot_area(new_spots(enhanced, [as_batch(eye.image, eye.fov)[0]], mask)["bright"])
+
+    assert bright_area() < MIN_SPOT_AREA
+    monkeypatch.setattr(Reddener, "safeguarded", False)
+    assert bright_area() > MIN_SPOT_AREA
 
 
 @pytest.mark.parametrize("model", [Reddener(), *(generator(kind, 1) for kind in GENERATORS)])
