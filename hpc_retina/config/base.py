@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,16 +116,27 @@ def plain_name(heading: str) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        typed = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        typed = tomllib.loads(text)
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f'{path} is not valid TOML: {error}.\nWrite each line as key = 2 or key = "text".'
-        ) from None
+        raise UserError(f"{path} is not valid TOML: {error}.\n{_toml_hint(text, error)}") from None
+    if not text.strip():  # it would stand for every default, which nobody writes a file to get
+        raise UserError(f"{path} is empty. Check that it was saved.")
     return plain_keys(typed, path)
+
+
+def _toml_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names a character that only looks right, such as a no-break space or a curly quote."""
+    if place := re.search(r"line (\d+), column (\d+)", str(error)):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii() and not character.isalnum():
+            name = unicodedata.name(character, ascii(character)).lower()
+            return f"The character there is a {name}, as in pasted text. Type the line again."
+    return 'Write each line as key = 2 or key = "text".'
 
 
 def plain_keys(typed: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def config_text(method: str, config: MethodConfig) -> str:
 
 def _read_config(method: str, file: Path) -> dict[str, Any]:
     values = migrate(file, "config", {"format": 1, "method": method, **read_toml(file)})
-    if (written_for := values.pop("method")) != method:
+    if str(written_for := values.pop("method")).strip().lower() != method.lower():
         raise UserError(f"{file} holds settings for {written_for}, not for {method}.")
     return values
 

@@ -190,3 +190,19 @@ def test_a_job_whose_attempt_was_given_up_does_no_work(tmp_path):
         submission._as_job(JobContext(given_up, 1), lambda: done.append("old"))
     submission._as_job(JobContext(successor, 1), lambda: done.append("new"))
     assert done == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ("# pasted\r\nimages\N{NO-BREAK SPACE}= 16\r\n", "line 2.*\n.* a no-break space"),
+        ("loss = “hinge”", "a left double quotation mark"),
+        ("images =", "Write each line as"),
+        ('method = "GAN"\nimages = -1', "images: Input should be"),
+    ],
+)
+def test_a_settings_file_s_fault_is_named(text, cause, data, tmp_path):
+    (file := tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        train("gan", data=data, config=file, out=tmp_path / "out")
