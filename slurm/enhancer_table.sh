@@ -11,6 +11,7 @@ set -euo pipefail
 photos=$1 labels=$2 out=$3 where=(--slurm "${@:4}")
 : "${SIZE:=256}" "${SEEDS:=0 1 2}" "${METHODS:=ours ote-gan ott-gan cyclegan}" "${TASKS:=4}"
 : "${DATASET:=}" "${GRADERS=quality dr_grade}"
+read -ra methods <<<"$METHODS"
 read -ra train_flags <<<"${TRAIN_FLAGS:-}"
 read -ra grader_flags <<<"${GRADER_FLAGS:-}"
 array=(--workers "$TASKS" "${where[@]}")
@@ -28,7 +29,7 @@ for target in $GRADERS; do
 done
 
 runs=()
-for method in $METHODS; do
+for method in "${methods[@]}"; do
   for seed in $SEEDS; do
     runs+=("$out/runs/$method-seed$seed")
     hpc-retina train enhancer --data "$out/real" --preset "${method/#ours/default}" --size "$SIZE" \
@@ -37,8 +38,9 @@ for method in $METHODS; do
 done
 
 # Each table is one array job that enhances and assesses with every run. CLAHE is in every assessment.
-hpc-retina compare "${runs[@]}" --data "$out/degraded" --reference "$out/real" --baseline clahe \
+rows=("${runs[@]}" --names "${methods[@]}" --baseline clahe)
+hpc-retina compare "${rows[@]}" --data "$out/degraded" --reference "$out/real" \
   --out "$out/table-degraded" "${array[@]}"
-hpc-retina compare "${runs[@]}" --data "$out/real" --where split=test "${graders[@]}" \
-  --baseline clahe --out "$out/table-real" "${array[@]}"
+hpc-retina compare "${rows[@]}" --data "$out/real" --where split=test "${graders[@]}" \
+  --out "$out/table-real" "${array[@]}"
 hpc-retina status "$out"
