@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from hpc_retina.errors import UserError
 
@@ -14,8 +15,22 @@ Meter = Callable[[], tuple[int, int]]
 """Returns how much is done and how much there is."""
 
 
+_is_quiet = ContextVar("is_quiet", default=False)
+
+
 def say(text: str) -> None:
-    print(text, flush=True)
+    if not _is_quiet.get():
+        print(text, flush=True)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Show no message or progress from this thread: for a command that another one runs."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def format_bytes(count: float) -> str:
@@ -26,6 +41,9 @@ def format_bytes(count: float) -> str:
 @contextmanager
 def progress(unit: str, meter: Meter, interval_s: float = 0.5) -> Iterator[None]:
     """Show `meter` for as long as the block runs."""
+    if _is_quiet.get():
+        yield
+        return
     display, pause_s = (_bar, interval_s) if sys.stdout.isatty() else (_lines, LOG_INTERVAL_S)
     with display(unit) as show, polling(lambda: show(*meter()), lambda: pause_s):
         yield

@@ -12,6 +12,7 @@ from hpc_retina.cluster.jobs import ArrayJob, Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import METRICS, REPORT
 from hpc_retina.config.base import Input
+from hpc_retina.console import quiet, say
 from hpc_retina.errors import UserError
 from hpc_retina.store import sets
 from hpc_retina.store.atomic import checksum, write_text
@@ -188,14 +189,16 @@ class ScoringJob(CompareJob):
 
     def make(self, index: int, path: Path) -> None:
         run = next(folder for folder, name in self._runs.items() if name == path.name)
-        score(run, self.options, self.out / "sets" / path.name, self.result_of(run))
+        with quiet():
+            score(run, self.options, self.out / "sets" / path.name, self.result_of(run))
+        say(f"{self.labels[run]}: {self.result_of(run) / REPORT}")
         write_text(path, "")
 
     def made_nothing(self) -> bool:
         return not any(self.out.glob(f"*/*/{JOB}"))
 
     def plan(self) -> list[str]:
-        return [f"Scoring {len(self._runs):,} runs on {self.options.data}, to compare them."]
+        return [f"Scoring each run on {self.options.data}. Each gets a report of its own."]
 
     def estimate(self) -> tuple[int, int]:
         assert self.options.data

@@ -22,6 +22,9 @@ from hpc_retina.store.origins import Origin, origin_of
 SCORED = "scored.npz"
 """The file in which a result keeps its scored rows, if its CSV table does not hold them."""
 
+SHARED_MODEL_HINT = "For a model that came without its patients, give --other-cohort."
+"""The least obvious reason for a result without scores."""
+
 Manifest = Mapping[str, Any]
 
 
@@ -73,6 +76,8 @@ class Result:
     """Yardsticks that were measured alongside, such as the unchanged input."""
     notes: Sequence[str] = ()
     """What a reader of the table must know."""
+    caveats: Sequence[str] = ()
+    """What they must know of this result alone, in words that follow its row's name."""
     noun: str = "images"
 
 

@@ -62,7 +62,16 @@ class Row:
         return " of ".join(f"{count} {noun}" for noun, count in counts.items() if count > 1)
 
     def notes(self) -> list[str]:
-        """What is unusual about its folds."""
+        """What is unusual about its results or its folds."""
+        total = len(self.results)
+        caveats = Counter(caveat for result in self.results for caveat in result.caveats)
+        notes = [
+            f"{self.name} {caveat}{f' in {count} of its {total} results' if total > 1 else ''}."
+            for caveat, count in caveats.items()
+        ]
+        return notes + self._fold_notes()
+
+    def _fold_notes(self) -> list[str]:
         folds = {result.origin.fold for result in self.results} - {""}
         if len(folds) > 1 and self.results[0].scores and not self.pools_folds:
             return [f"The folds of {self.name} share their scored images, so they are averaged."]

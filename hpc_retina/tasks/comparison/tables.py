@@ -13,7 +13,8 @@ from hpc_retina.tasks.comparison.comparison import Comparison
 from hpc_retina.tasks.comparison.results import Measure
 
 ARROWS = {1: " ↑", -1: " ↓", 0: ""}
-_COLUMNS_ON_A_PAGE = 4
+_PAGE_CHARACTERS, _COLUMN_CHARACTERS = 72, 15
+"""The widths of an article's text and of one measure's column."""
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
     **{character: f"{{{character}}}" for character in "[]*`'"},  # arguments of \\, or ligatures
@@ -134,14 +135,21 @@ def latex_table(comparison: Comparison) -> str:
     caption = escape_latex(" ".join([*comparison.legend(), *comparison.warnings()]))
     lines = [_OPENING, rf"\caption[Comparison]{{{caption}}}"]
     columns = list(comparison.columns.items())
-    for start in range(0, len(columns), _COLUMNS_ON_A_PAGE):
-        lines += _tabular(comparison, dict(columns[start : start + _COLUMNS_ON_A_PAGE]))
+    longest = max(len(text) for row in comparison.rows for text in (row.name, row.made_of))
+    across = max(1, (_PAGE_CHARACTERS - longest) // _COLUMN_CHARACTERS)
+    for start in range(0, len(columns), across):
+        lines += _tabular(comparison, dict(columns[start : start + across]))
     return "\n".join([*lines, r"\end{table}", r"\hpcretinaend", ""])
 
 
 def _tabular(comparison: Comparison, columns: Mapping[str, Measure]) -> Iterator[str]:
     lines = lines_of(comparison, columns)
-    headings = [escape_latex(m.title + ARROWS[m.sign]) for m in columns.values()]
+    headings = [
+        r"\strut "
+        + escape_latex(measure.title)
+        + escape_latex(ARROWS[measure.sign]).replace(" ", "~")
+        for measure in columns.values()
+    ]
     yield rf"\par\medskip\begin{{tabular}}{{l{'c' * len(columns)}}}"
     yield r"\toprule"
     yield _latex_line(["", *(rf"\parbox[b]{{7.4em}}{{\centering {h}\strut}}" for h in headings)])

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,14 @@ from hpc_retina.report.wording import title
 from hpc_retina.store.formats import read_versioned
 from hpc_retina.store.origins import origin_of
 from hpc_retina.store.tables import class_name
-from hpc_retina.tasks.comparison.results import Manifest, Measure, Result, Scores, read_scored
+from hpc_retina.tasks.comparison.results import (
+    SHARED_MODEL_HINT,
+    Manifest,
+    Measure,
+    Result,
+    Scores,
+    read_scored,
+)
 from hpc_retina.tasks.grading.meanings import SCORES
 
 PROBABILITY = "p:"
@@ -28,7 +36,7 @@ def read_grading(folder: Path, manifest: Manifest) -> list[Result]:
     if not metrics.get("images"):
         raise UserError(
             f"{folder} holds no scores: it had no labelled images of patients that the model has "
-            "not seen.\nRun `grade` with --data and a labelled set."
+            "not seen.\nRun `grade` with --data and a labelled set. " + SHARED_MODEL_HINT
         )
     rows, target = read_scored(folder, manifest), metrics["target"]
     overall = ["accuracy", "kappa", "quadratic_kappa", "auroc"]
@@ -46,7 +54,11 @@ def read_grading(folder: Path, manifest: Manifest) -> list[Result]:
             )
     scores = Scores(rows, lambda chosen: _statistics(chosen, target), truth=["label"])
     origin, conditions = origin_of(manifest["recipe"]), {"the label that they grade": target}
-    return [Result(folder, "a grading", origin, measures, {"": scores}, conditions=conditions)]
+    confusion = np.array(metrics["confusion"])
+    is_constant = confusion.any(axis=0).sum() == 1 < confusion.any(axis=1).sum()
+    caveats = ["predicts a single class"] if is_constant else []
+    facts: dict[str, Any] = {"conditions": conditions, "caveats": caveats}
+    return [Result(folder, "a grading", origin, measures, {"": scores}, **facts)]
 
 
 def _questions(rows: pd.DataFrame, target: str) -> dict[str, list[int | str]]:

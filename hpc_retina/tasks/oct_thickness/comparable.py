@@ -12,6 +12,7 @@ from hpc_retina.errors import UserError
 from hpc_retina.store.origins import origin_of
 from hpc_retina.store.patient_ids import patient_key
 from hpc_retina.tasks.comparison.results import (
+    SHARED_MODEL_HINT,
     Manifest,
     Measure,
     Result,
@@ -36,7 +37,7 @@ def read_layers(folder: Path, manifest: Manifest) -> list[Result]:
     if not any(comparison.startswith(_MODEL) for comparison in manifest["errors"]):
         raise UserError(
             f"{folder} holds no errors of a model: it had no labelled scans of patients that the "
-            "model has not seen.\nSegment and assess a set that has some."
+            "model has not seen.\nSegment and assess a set that has some. " + SHARED_MODEL_HINT
         )
     table = read_table(folder / "errors.csv")
     table = table[table["comparison"].str.startswith(_MODEL)]

@@ -11,7 +11,14 @@ from hpc_retina.metrics.bootstrap import Statistics
 from hpc_retina.metrics.segmentation import LEVELS
 from hpc_retina.report.wording import title
 from hpc_retina.store.origins import origin_of
-from hpc_retina.tasks.comparison.results import Manifest, Measure, Result, Scores, read_scored
+from hpc_retina.tasks.comparison.results import (
+    SHARED_MODEL_HINT,
+    Manifest,
+    Measure,
+    Result,
+    Scores,
+    read_scored,
+)
 from hpc_retina.tasks.segmentation.assess import COUNTS, pooled_statistics
 from hpc_retina.tasks.segmentation.meanings import SCORES
 
@@ -22,7 +29,7 @@ def read_segmentation(folder: Path, manifest: Manifest) -> list[Result]:
     if not (masks := manifest["masks"]):
         raise UserError(
             f"{folder} holds no scores: it had no drawn masks of patients that the model has not "
-            "seen.\nSegment and assess a set that has some."
+            "seen.\nSegment and assess a set that has some. " + SHARED_MODEL_HINT
         )
     table, measures, scores = read_scored(folder, manifest), {}, {}
     main = ("dice", "aupr") if len(masks) > 1 else ("dice", "centreline_dice", "auroc", "aupr")

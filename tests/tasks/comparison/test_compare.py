@@ -189,6 +189,16 @@ def test_a_cross_validation_scores_each_patient_once_and_no_test_patient(data, t
         compare([on_test, runs[0]], out=tmp_path / "refused")
 
 
+def test_the_table_says_that_a_grader_predicts_a_single_class(trained, data, tmp_path, capsys):
+    run = trained("grader", images=16, lr=1e-9)
+    capsys.readouterr()
+    out = compare(run, names="idle", data=data, where="split=test", out=tmp_path)
+    (grades,) = out.glob("results/*/grades.csv")
+    assert pd.read_csv(grades)["predicted"].nunique() == 1
+    assert "idle predicts a single class." in (out / "table.tex").read_text()
+    assert "grades.csv" not in capsys.readouterr().out  # each run's summary would bury the table
+
+
 def test_runs_show_their_curves_and_the_settings_that_differ(trained, data, tmp_path):
     other = hpc_retina.train("grader", data=data, preset="smoke", images=16, out=tmp_path / "short")
     runs = [trained("grader"), other]
