@@ -73,14 +73,14 @@ class Enlargement:
         return along_axes.prod(0)
 
 
-_RESIZINGS = [
-    *(Blur(*sides) for sides in product((1, 1.5, 2), repeat=2)),
+_RESIZINGS: list[Blur | Enlargement] = [
+    *(Blur(length, width) for length, width in product((1, 1.5, 2), repeat=2)),
     *(Enlargement(0.1 * 1.08**step, steepness) for step in range(21) for steepness in (6, 12)),
 ]
 """These leave no lines. They stand for a photograph that has only been resized."""
 _BOX_SIDES = (1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8)
 _BLURS = [
-    *(Blur(*sides) for sides in product(_BOX_SIDES, repeat=2) if max(sides) > 2),
+    *(Blur(a, b) for a, b in product(_BOX_SIDES, repeat=2) if max(a, b) > 2),
     *(Blur(3 * 1.08**step, is_disc=True) for step in range(18)),
     *(Blur(3 * 1.2**step, angle=math.pi * n / 16) for step, n in product(range(9), range(16))),
 ]
@@ -184,7 +184,8 @@ def _candidates(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Which bins are fitted, `_smooth_basis` in them, and the log gains in power there."""
     fine = (torch.arange(3 * _BINS) + 0.5) / (3 * _BINS) - 0.5
     across, down = torch.broadcast_tensors(fine[len(fine) // 2 :], fine[:, None])
-    transfers = [cause.transfer(across, down) for cause in [*_BLURS, *_RESIZINGS]]
+    causes: list[Blur | Enlargement] = [*_BLURS, *_RESIZINGS]
+    transfers = [cause.transfer(across, down) for cause in causes]
     gains = F.avg_pool2d(torch.stack(transfers).square(), 3).clamp_min(1e-12)
     across, down = F.avg_pool2d(torch.stack([across, down]), 3)
     used = torch.hypot(across, down) > _MIN_FREQUENCY

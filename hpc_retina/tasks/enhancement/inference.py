@@ -194,13 +194,13 @@ def _apply_in_strips(
     down = sampling_weights(side, top / shared, bottom / shared, math.ceil(frame.height / shared))
     _, used = next(_spans(down, len(down)))
     down, across = down[:, used], sampling_weights(side, left, right, frame.width)
-    wide = _widened(maps[:, :, used], across, fov.any(axis=0))
+    wide = _widened(maps[:, :, used], across, np.asarray(fov.any(axis=0)))
     strips = list(_spans(down, max(1, _STRIP_PIXELS // (shared * frame.width))))
 
     squared_change, measured_values = 0.0, 0
     for number, (steps, knots) in enumerate(strips):
         first_row, end_row = shared * steps.start, shared * steps.stop
-        (lit_columns,) = fov[first_row:end_row].any(axis=0).nonzero()
+        lit_columns = np.flatnonzero(fov[first_row:end_row].any(axis=0))
         if not len(lit_columns):
             continue
         start, stop = int(lit_columns[0]), int(lit_columns[-1]) + 1

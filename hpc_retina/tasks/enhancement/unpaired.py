@@ -118,7 +118,7 @@ def validation_metrics(
         ids = list(good.table["id"].iloc[rows])
         scores = _scores(enhance, *_read(good, rows, distributed.device), ids)
         columns = [values.float().cpu().numpy() for values in scores.values()]
-        return np.asarray(np.rec.fromarrays(columns, names=list(scores)))
+        return np.asarray(np.rec.fromarrays(columns, [(name, np.float32) for name in scores]))
 
     if not (batches := distributed.map(score_rows, good.spread(count, _VALIDATION_BATCH))):
         return {}
