@@ -243,6 +243,8 @@ def _describe_codes(codes: Codes, recoded: set[str]) -> list[str]:
             continue
         if all(str(code) == _meaning(column, value) for code, value in reading.items()):
             continue  # such as "good as good"
+        if column not in recoded and set(reading.values()) == {None}:
+            continue  # an empty column
         shown = sorted(list(reading)[:_MAX_CODES_SHOWN], key=str)
         pairs = ", ".join(f"{code} as {_meaning(column, reading[code])}" for code in shown)
         more = f" and {len(reading) - len(shown)} rarer codes" if len(reading) > len(shown) else ""
