@@ -66,7 +66,7 @@ def _lanczos(planes: np.ndarray, size: int) -> np.ndarray:
     """Resize uint8 (S, S, channels) with torch, which is eight times as fast as Pillow."""
     import torch
 
-    batch = torch.from_numpy(np.require(planes, requirements="CW"))[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(planes, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(batch, size, mode="lanczos", antialias=True)
     return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
 

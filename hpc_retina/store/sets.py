@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,8 @@ _ROW_BYTES, _BOUNDARY_BYTES = 1000, 30_000
 """About what a row of the table and a B-scan's boundaries take, with HDF5's indexes."""
 _PREVIEW_COUNT = 64
 _PREVIEW_PX = 160
-_READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError, isal_zlib.error)
+_ZLIB_ERROR = cast(type[Exception], isal_zlib.error)  # isal's stubs declare it as an instance
+_READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError, _ZLIB_ERROR)
 """What h5py and ISA-L raise for a damaged file."""
 _KINDS = {
     "images": ("fundus photographs", "every command but `train layers`"),

@@ -80,7 +80,7 @@ class HeldOut:
         for source, rows in self.rows:
             finder = OverlapFinder(seen, source.cohort)
             finder.search(rows)
-            known += np.count_nonzero(finder.overlaps(rows))
+            known += int(np.count_nonzero(finder.overlaps(rows)))
         behind = "the --init run, or a model that made the training images or labels"
         if known == total:
             raise UserError(

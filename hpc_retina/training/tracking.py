@@ -132,13 +132,24 @@ class _Mlflow:
         self._client.set_terminated(self.id)
 
 
+_SENDERS: dict[str, type[_WeightsAndBiases | _Mlflow]] = {
+    "wandb": _WeightsAndBiases,
+    "mlflow": _Mlflow,
+}
+
+
 def _follow(tracker: str, run: Path) -> None:
     """Send each new line of the metrics, until the training writes to stdin or dies."""
     ended = threading.Event()
-    threading.Thread(target=lambda: (os.read(0, 1), ended.set()), daemon=True).start()
+
+    def wait_for_training() -> None:
+        os.read(0, 1)
+        ended.set()
+
+    threading.Thread(target=wait_for_training, daemon=True).start()
     file = run / FOLDER / f"{tracker}.json"
     state = read_versioned(file, "tracking")
-    sender = {"wandb": _WeightsAndBiases, "mlflow": _Mlflow}[tracker](state, file.parent)
+    sender = _SENDERS[tracker](state, file.parent)
     state["id"] = sender.id
     write_versioned(file, "tracking", state)
     is_last_round = False

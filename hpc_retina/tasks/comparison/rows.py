@@ -108,7 +108,7 @@ def make_rows(
             f"--names gives {len(names)} names, and the folders make {len(groups)} rows: "
             f"{', '.join(defaults)}.\nGive one for each, in that order."
         )
-    named = defaultdict(list)
+    named: dict[str, list[Result]] = defaultdict(list)
     for name, group in zip(names or defaults, groups, strict=True):
         named[name] += group
     rows = [Row(name, group) for name, group in named.items()]

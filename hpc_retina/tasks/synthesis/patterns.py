@@ -40,7 +40,7 @@ def _normalised_detail(pictures: np.ndarray) -> Tensor:
 
 def _waves(cycles: Tensor, pixels: Tensor) -> Tensor:
     """exp(2 pi i cycles pixels / GRID), as a complex (cycles, pixels) matrix."""
-    return torch.exp(2j * math.pi * cycles[:, None].double() * pixels / GRID).cfloat()
+    return torch.exp(2j * math.pi * cycles[:, None].double() * pixels / GRID).to(torch.complex64)
 
 
 def _fourier_matrix(cycles: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _unit(parts: Tensor) -> Tensor:
 
 def patterns(pictures: np.ndarray) -> Tensor:
     """uint8 (N, S, S, 3) to N patterns of unit length, or zero if blank."""
-    detail = _normalised_detail(pictures).cfloat()
+    detail = _normalised_detail(pictures).to(torch.complex64)
     spectra = _fourier_matrix(_DOWN) @ (detail @ _fourier_matrix(_ACROSS).T)
     return _unit(torch.view_as_real(spectra).movedim(-1, 0))
 
