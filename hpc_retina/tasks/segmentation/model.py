@@ -27,6 +27,9 @@ _CPU_BATCH_PIXELS = 2**18
 _GPU_BATCH_PIXELS = 2**22
 _RIM = 0.015
 """In widths of the image. A camera's rim has fringes that look like lesions."""
+_VESSEL_REACH = 0.018
+NEAR = 3 / 16
+"""How far from a place `predict` searches, in widths of the image."""
 _CONVEX_MASKS = ("optic_disc", "optic_cup")
 _FLIPS = ((), (2,), (3,), (2, 3))
 
@@ -108,30 +111,43 @@ class Segmenter(Model):
         return logits
 
     @torch.no_grad()
-    def predict(self, images: np.ndarray, fields: np.ndarray) -> dict[str, np.ndarray]:
+    def predict(
+        self,
+        images: np.ndarray,
+        fields: np.ndarray,
+        size: int | None = None,
+        near: tuple[float, float] | None = None,
+    ) -> dict[str, np.ndarray]:
         """Each mask of uint8 (N, S, S, 3) photographs, whose fields of view are bool (N, S, S).
 
         The masks are uint8 (N, S, S) probabilities, rescaled so that the threshold lies at 128.
-        The network runs at the model's own size, whatever S is.
+        The network runs at the model's own size, whatever S is. `size` gives the masks another
+        side. With `near`, a place as row and column from 0 to 1, it searches only around there.
         """
         require_set_images(images, fields, "model.segment(picture)")
         pixels = _GPU_BATCH_PIXELS if self.device.type == "cuda" else _CPU_BATCH_PIXELS
         count = max(1, pixels // max(self.size, images.shape[1]) ** 2)
+        given = fields
+        fields = np.stack([resize_mask(field, size) for field in given]) if size else given
         predictions = {name: np.empty(fields.shape, np.uint8) for name in self.masks}
-        interior = _without_rim(fields) if "lesion" in self.kinds.values() else fields
+        interior = _without_rim(fields)
         for start in range(0, len(images), count):
             rows = slice(start, start + count)
-            probabilities = self.probabilities(images[rows], fields[rows])
+            probabilities = self.probabilities(images[rows], given[rows], near)
             for index, name in enumerate(self.masks):
                 levels = to_levels(probabilities[:, index], self.thresholds[index], fields[rows])
                 if self.kinds[name] == "lesion":
                     levels *= interior[rows]
+                if self.kinds[name] == "vessels":
+                    levels = np.stack(list(map(without_rim_lines, levels, interior[rows])))
                 if name in _CONVEX_MASKS:
                     levels = np.stack(list(map(one_convex_region, levels))) * fields[rows]
                 predictions[name][rows] = levels
         return predictions
 
-    def probabilities(self, images: np.ndarray, fields: np.ndarray) -> Tensor:
+    def probabilities(
+        self, images: np.ndarray, fields: np.ndarray, near: tuple[float, float] | None = None
+    ) -> Tensor:
         """(N, masks, size, size) probabilities, before any threshold, for what `predict` takes."""
         if images.shape[1] > self.size:
             pairs = zip(images, fields, strict=True)
@@ -143,6 +159,16 @@ class Segmenter(Model):
         contrast = _resize(contrast, self.size)
         if self.smoothing:
             contrast = _blur(contrast, self.smoothing)
+        if near is None:
+            return self._mean_over_flips(contrast)
+        side = round(2 * NEAR * self.size)
+        starts = (int(np.clip(at * self.size - side / 2, 0, self.size - side)) for at in near)
+        window = (..., *(slice(start, start + side) for start in starts))
+        probabilities = contrast.new_zeros(len(images), len(self.masks), self.size, self.size)
+        probabilities[window] = self._mean_over_flips(contrast[window])
+        return probabilities
+
+    def _mean_over_flips(self, contrast: Tensor) -> Tensor:
         if not self.flips:
             return self.forward(contrast).sigmoid()
         views = [self.forward(contrast.flip(axes)).sigmoid().flip(axes) for axes in _FLIPS]
@@ -179,6 +205,16 @@ def to_levels(probabilities: Tensor, threshold: Tensor | float, fields: np.ndarr
 def _without_rim(fields: np.ndarray) -> np.ndarray:
     side = 2 * int(_RIM * fields.shape[-1]) + 1
     return np.asarray(ndimage.minimum_filter(fields, (1, side, side), mode="constant"))
+
+
+def without_rim_lines(levels: np.ndarray, interior: np.ndarray) -> np.ndarray:
+    """Outside the `interior`, keep uint8 probabilities only near a vessel that is inside it.
+
+    The dark edge of a camera's field looks like a vessel that runs along the rim.
+    """
+    reach = 2 * int(_VESSEL_REACH * len(levels)) + 1
+    near = ndimage.maximum_filter((levels >= POSITIVE_FROM) & interior, reach)
+    return np.asarray(levels * (interior | near))
 
 
 def one_convex_region(levels: np.ndarray) -> np.ndarray:

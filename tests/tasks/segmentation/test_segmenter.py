@@ -12,7 +12,12 @@ from hpc_retina import UserError
 from hpc_retina.metrics.segmentation import as_mask, dice
 from hpc_retina.store.sets import ImageSet
 from hpc_retina.tasks.segmentation.method import SegmenterMethod, best_level, dice_at_each_level
-from hpc_retina.tasks.segmentation.model import local_contrast, one_convex_region, to_levels
+from hpc_retina.tasks.segmentation.model import (
+    local_contrast,
+    one_convex_region,
+    to_levels,
+    without_rim_lines,
+)
 from hpc_retina.training.method import Sampler
 from hpc_retina.training.presets import resolve_config
 from hpc_retina.training.step import Step
@@ -223,3 +228,11 @@ def test_a_set_without_masks_is_pointed_to_the_built_in_models(data, tmp_path):
 def test_a_model_of_photographs_refuses_oct_scans(trained, scans, tmp_path):
     with pytest.raises(UserError, match="needs one from `train layers`"):
         hpc_retina.segment(trained("segmenter"), data=scans, out=tmp_path)
+
+
+def test_a_line_along_the_rim_is_no_vessel_but_a_vessel_may_reach_the_rim():
+    interior, levels = np.zeros((200, 200), bool), np.zeros((200, 200), np.uint8)
+    interior[3:] = True
+    levels[1], levels[:50, 100] = 255, 255
+    kept = without_rim_lines(levels, interior)
+    assert kept[:50, 100].all() and not kept[1, :90].any()
