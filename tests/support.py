@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from scipy import ndimage
 
 from hpc_retina.phantoms.fundus import phantom
 from hpc_retina.registry import method_spec
+from hpc_retina.store import pretrained
 from hpc_retina.store.sets import ImageSet, finish_set
 from hpc_retina.store.shards import shard_paths, write_shard
 
@@ -130,7 +132,9 @@ def shuffled(image, rng):
 
 def training_data(method, config, path):
     method_class = method_spec(method).method_class(config)
-    return method_class.select_data(config, [method_class.open_set(path, {})])[0]
+    data = method_class.select_data(config, [method_class.open_set(path, {})])[0]
+    weights = {setting: pretrained.fetch(name) for setting, name in config.pretrained().items()}
+    return replace(data, pretrained=weights)
 
 
 def compile_latex(file, folder):

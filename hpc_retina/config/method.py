@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Pretrained:
-    """Marks a setting that names pretrained weights: a model on Hugging Face, or a folder."""
+    """Marks a setting that names pretrained weights: a model on Hugging Face, a folder or a run."""
 
 
 class MethodConfig(Settings):

@@ -95,7 +95,8 @@ class ImageDataset:
                 mask = images.annotation(drawn_name, position)
             else:
                 mask = images.prediction(drawn_name, position) >= 128
-            masks[number, 0] = resize_mask(mask, self.size, self.mask_kinds()[name])
+            kind = self.mask_kinds()[drawn_name if drawn[number] else name]
+            masks[number, 0] = resize_mask(mask, self.size, kind)
         return masks, present
 
     def mask_kinds(self) -> dict[str, MaskKind]:

@@ -133,6 +133,7 @@ MIGRATIONS: Mapping[str, Sequence[Callable[[Content], Content]]] = {
     "checkpoint": [_checkpoint_1_to_2],
     "seen": [_seen_1_to_2],
     "screen": [],
+    "traced": [],
     "trial": [_trial_1_to_2],
     "trial result": [],
     "tracking": [],

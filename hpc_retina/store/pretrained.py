@@ -3,11 +3,16 @@
 import os
 from pathlib import Path
 
+from hpc_retina.builtin import locate
 from hpc_retina.console import say
 from hpc_retina.errors import UserError
+from hpc_retina.store.manifests import RUN
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+}
 """The commit of each default model, so that a later upload cannot change a result."""
 
 
@@ -17,7 +22,9 @@ class Unreachable(UserError):
 
 def fetch(name_or_folder: str, *, download: bool = True) -> Path:
     """The folder with a model's files. The network is not used if they are in the cache."""
-    folder = Path(name_or_folder).expanduser().absolute()
+    folder = locate(name_or_folder)
+    if (folder / RUN).is_file():  # a model that `train` made
+        return folder
     if folder.is_dir():
         for name in (CONFIG, WEIGHTS):
             if not (folder / name).is_file():
@@ -49,5 +56,5 @@ def fetch(name_or_folder: str, *, download: bool = True) -> Path:
         raise Unreachable(
             f"{name_or_folder} could not be downloaded ({type(error).__name__}).\n"
             f"Check the name, or fetch its {CONFIG} and {WEIGHTS} on another machine and pass "
-            "their folder as --backbone."
+            "their folder in place of the name."
         ) from None

@@ -21,6 +21,7 @@ CHECKPOINTS = "checkpoints"
 SAMPLES = "samples"
 REPORT = "report.html"
 PATIENT_DATA = "patient_data"
+PREPARED = f"{PATIENT_DATA}/prepared"
 SEEN = f"{PATIENT_DATA}/seen.json"
 SCREEN = f"{PATIENT_DATA}/screen.safetensors"
 

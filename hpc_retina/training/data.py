@@ -35,6 +35,8 @@ class TrainingData(Generic[DatasetT]):
     shapes_only: bool = False
     """Set when a method is built on the login node, only to see its tensors' shapes. Its
     `__init__` should then read no image."""
+    cache: Path | None = None
+    """A private folder for what `Method.prepare` makes. The trials of a search share it."""
 
 
 def select_images(

@@ -85,6 +85,11 @@ class DistributedContext:
         dist.broadcast(message, src=0)
         return int(message)
 
+    def barrier(self) -> None:
+        """Wait until every worker has come this far."""
+        if self.world_size > 1:
+            dist.all_reduce(torch.zeros(1))
+
     def mean_losses(
         self, steps: Sequence[Mapping[str, Tensor]], batch_size: int
     ) -> dict[str, float]:

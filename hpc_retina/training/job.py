@@ -9,12 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from hpc_retina.builtin import locate
 from hpc_retina.cluster.attempts import Attempt
 from hpc_retina.cluster.jobs import DistributedJob, Job, Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.recipes import pinned_inputs
 from hpc_retina.cluster.staging import nearest
-from hpc_retina.config.base import flag
+from hpc_retina.config.base import Input, flag
 from hpc_retina.config.method import MethodConfig, Pretrained
 from hpc_retina.config.placement import PluginSettings
 from hpc_retina.errors import UserError, suggest_setting
@@ -60,8 +61,10 @@ def train(method: str, **options: Any) -> Path:
     if not any(map(_being_made, job.config_sources())):
         job.resolve_config(download=True)
     else:  # a job cannot download, and may wait for a day
-        for name in flags.keys() & method_spec(method).config.marked(Pretrained):
-            pretrained.fetch(str(flags[name]))
+        stated = method_spec(method).config.check({**preset, **flags})
+        for name, weights in stated.pretrained().items():
+            if name not in stated.marked(Input):
+                pretrained.fetch(weights)
     return launch(job)
 
 
@@ -95,7 +98,13 @@ class TrainJob(DistributedJob):
         file, init = self.options.config, self.options.init
         # A search that is being extended still holds the best.toml of its earlier trials.
         from_search = file and (file.name == BEST or not file.exists())
-        return [*([file.parent] if file and from_search else []), *([init] if init else [])]
+        taught_by = self.flags.keys() & method_spec(self.method).config.marked(Input)
+        teachers = [locate(self.flags[name]) for name in sorted(taught_by)]
+        return [
+            *([file.parent] if file and from_search else []),
+            *([init] if init else []),
+            *teachers,
+        ]
 
     def resolve_config(self, download: bool) -> None:
         """Read the settings, once. The job keeps them, also after a requeue."""
@@ -150,7 +159,8 @@ class TrainJob(DistributedJob):
         """The training data, and sentences that count it."""
         held_out = HeldOut(self.sets, self.options.fold) if self.options.fold else None
         data, notes = self.method_class.select_data(self.config, self.sets)
-        data = replace(data, pretrained=self.weights, parent=self.parent)
+        cache = (self.search or self).out / runs.PREPARED
+        data = replace(data, pretrained=self.weights, parent=self.parent, cache=cache)
         tables = [images.table for images in self.sets]
         notes += unknown_patients_notes(table[table["split"] != "test"] for table in tables)
         notes += [
@@ -167,8 +177,9 @@ class TrainJob(DistributedJob):
 
     def _seen(self, data: TrainingData) -> list[runs.Seen]:
         """Everyone whom the model will have seen, itself or through other models."""
-        inherited = [finetuning.inherited_patients(self.parent)] if self.parent else []
-        return [*seen_in(self.sets, data), *inherited]
+        earlier = [self.parent] if self.parent else []
+        earlier += self.method_class.teachers(self.config, data)
+        return [*seen_in(self.sets, data), *map(finetuning.inherited_patients, earlier)]
 
     def upstream(self) -> Sequence[Path]:
         awaited = [] if self.resolved else self.config_sources()
@@ -310,6 +321,8 @@ class TrainJob(DistributedJob):
         facts: Mapping[str, Any] = {
             "method": self.method,
             "size": data.size,
+            "train_images": len(data.train),
+            "train_patients": data.train.table["patient"].nunique(),
             "images_seen": counters.images_seen,
             "schedule_images": counters.schedule_images,
             "model_images": counters.best_images,

@@ -57,6 +57,8 @@ def fit(
             method = method_class(config, data)
         if data.parent:
             initialize_from_parent(method, data.parent)
+        if not method.prepare(distributed, should_stop):
+            return False
         method.train()
         method.optimizers = method.to(distributed.device).make_optimizers()
         with closing(

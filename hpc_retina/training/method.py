@@ -1,7 +1,7 @@
 """The interface between the training loop and a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpc_retina.config.method import MethodConfig
+from hpc_retina.store.runs import Run
 from hpc_retina.store.sets import ImageSet, ShardedSet
 from hpc_retina.training.data import TrainingData, select_images
 from hpc_retina.training.distributed import DistributedContext
@@ -123,6 +124,18 @@ class Method(nn.Module, ABC, Generic[ConfigT, ModelT]):
     def check(cls, config: ConfigT, data: TrainingData) -> list[str]:
         """Refuse data that the method cannot train on, and say how it will be used."""
         return []
+
+    @classmethod
+    def teachers(cls, config: ConfigT, data: TrainingData) -> list[Run]:
+        """The runs whose predictions it learns from. Their patients then count as seen."""
+        return []
+
+    def prepare(self, distributed: DistributedContext, should_stop: Callable[[], bool]) -> bool:
+        """Work that all workers do before the first step of each start, and keep in `data.cache`.
+
+        False if it was left unfinished, because `should_stop` said so on rank 0.
+        """
+        return True
 
     @abstractmethod
     def make_optimizers(self) -> dict[str, Optimizer]:
