@@ -21,7 +21,7 @@ from hpc_retina.store.image_dataset import ImageDataset
 from hpc_retina.store.resampling import resize_mask, resize_photograph
 from hpc_retina.store.runs import PATIENT_DATA, SCREEN
 from hpc_retina.store.sets import ImageSet, unknown_patients_notes
-from hpc_retina.store.tables import write_csv
+from hpc_retina.store.tables import class_name, labelled, write_csv
 from hpc_retina.store.tensors import default_cache, remembered
 from hpc_retina.tasks.assessment.config import AssessSettings
 from hpc_retina.tasks.synthesis.comparison import (
@@ -31,7 +31,9 @@ from hpc_retina.tasks.synthesis.comparison import (
     Sample,
     channel_statistics,
     compare,
+    compare_classes,
     sample_size,
+    standardised_gaps,
 )
 from hpc_retina.tasks.synthesis.evaluated_sets import (
     EvaluatedSet,
@@ -103,6 +105,12 @@ class SynthesisAssessment(TableJob):
     def _vessels(self) -> VesselMeter:
         return VesselMeter(self._size)
 
+    @cached_property
+    def _conditions(self) -> list[str]:
+        """The columns that sets were conditioned on, and that the reference has too."""
+        conditions = {evaluated.condition for evaluated in self.evaluated_sets}
+        return [str(column) for column in self._reference[0].table if column in conditions]
+
     @property
     def _size(self) -> int:
         return min(source.size for source in self.sources())
@@ -172,6 +180,12 @@ class SynthesisAssessment(TableJob):
                 "closest": "",
             }
         )
+        for column in self._conditions:
+            rows[_class_column(column)] = ""
+            if column in table:
+                known = labelled(table[column]).to_numpy()
+                names = [class_name(column, label) for label in table[column][known]]
+                rows.loc[known, _class_column(column)] = names
         if not real and (screen := self._screens[source]):
             batches = (table.index[at : at + _BATCH] for at in range(0, len(table), _BATCH))
             found = [screen.closest([images.image(at) for at in batch]) for batch in batches]
@@ -242,9 +256,17 @@ class SynthesisAssessment(TableJob):
             "size": self._size,
             "backbone": self._features
             and f"{Path(self.options.backbone).name}, class token at {SIDE} px",
-            "vessels": {"method": self._vessels.method, "measures": self._vessels.names},
+            "vessels": {
+                "method": self._vessels.method,
+                "measures": self._vessels.names,
+                "gaps": {
+                    name: standardised_gaps(sample, samples[FLOOR], self._vessels.names)
+                    for name, sample in sets.items()
+                },
+            },
             "images": dict(counts),
             **compare(sets, samples[FLOOR]),
+            "classes": {column: self._by_class(column, samples) for column in self._conditions},
             "copies": {
                 evaluated.name: {
                     "flagged": flagged[evaluated.name],
@@ -263,6 +285,11 @@ class SynthesisAssessment(TableJob):
         verdicts = synthesis_verdicts(facts)
         lines = [f"{name}: {text}" for name in verdicts for _, text in verdicts[name]]
         return {**facts, "summary": [*facts["notes"], *lines]}
+
+    def _by_class(self, column: str, samples: dict[str, Sample]) -> dict[str, Any]:
+        names = [each.name for each in self.evaluated_sets if each.condition == column]
+        sets = {name: samples[name] for name in names}
+        return compare_classes(sets, samples[FLOOR], _class_column(column))
 
     def _grids(self, samples: dict[str, Sample]) -> dict[str, list[np.ndarray]]:
         """Only images that `generate` drew and that pass their own run's screen may be shown."""
@@ -291,6 +318,11 @@ class SynthesisAssessment(TableJob):
             for evaluated in self.evaluated_sets
             if evaluated.name in closest
         }
+
+
+def _class_column(condition: str) -> str:
+    """Its heading in the table, where it must not clash with a measure's."""
+    return f"class_{condition}"
 
 
 def _sample(rows: pd.DataFrame) -> Sample:

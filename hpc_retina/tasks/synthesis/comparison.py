@@ -5,7 +5,7 @@ equally large, are then measured against the first half.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,9 @@ class Sample:
             self.rows.iloc[places], None if self.features is None else self.features[places]
         )
 
+    def of_class(self, column: str, label: str) -> "Sample":
+        return self.take(np.flatnonzero(self.rows[column] == label))
+
     def colours(self, statistic: str) -> np.ndarray:
         """(N, 3)."""
         return self.rows[[f"{statistic}_{channel}" for channel in CHANNELS]].to_numpy()
@@ -109,6 +112,26 @@ def compare(sets: Mapping[str, Sample], reference: Sample) -> dict[str, Any]:
         for name, table in tables.items()
     }
     return {"sample_size": count, "rounds": ROUNDS, "figures": figures}
+
+
+def compare_classes(sets: Mapping[str, Sample], reference: Sample, column: str) -> dict[str, Any]:
+    """`compare` within each class of `column`. A class with too few images has None."""
+    results: dict[str, Any] = {}
+    labels = pd.concat([sample.rows[column] for sample in sets.values()]).unique()
+    for label in labels:
+        real = reference.of_class(column, label)
+        parts = {name: sample.of_class(column, label) for name, sample in sets.items()}
+        parts = {name: part for name, part in parts.items() if len(part.rows) >= MIN_SAMPLE}
+        enough = parts and len(real.rows) and sample_size(real.rows["patient"]) >= MIN_SAMPLE
+        results[label] = compare(parts, real) if enough else None
+    return results
+
+
+def standardised_gaps(sample: Sample, reference: Sample, names: Sequence[str]) -> dict[str, float]:
+    """Each measure's mean less that of real images, in standard deviations of real images."""
+    ours, real = (side.rows[list(names)].astype(float) for side in (sample, reference))
+    gaps = (ours.mean() - real.mean()) / real.std()
+    return {str(name): float(gap) for name, gap in gaps.items() if np.isfinite(gap)}
 
 
 def _over_rounds(values: pd.Series) -> Estimate:

@@ -26,6 +26,11 @@ class EvaluatedSet:
     run: Run | None
     """The run that generated it, if that was found with its patient data."""
 
+    @property
+    def condition(self) -> str | None:
+        """The column whose classes it was generated for."""
+        return (self.images.manifest["synthetic"] or {}).get("condition")
+
 
 def open_evaluated_sets(
     paths: Sequence[Path], where: Where, given: Sequence[Path]

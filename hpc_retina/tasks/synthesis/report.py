@@ -29,6 +29,7 @@ _MATRIX_SIDE = 64
 _PICTURE_PX = 256
 _GRID_COLUMNS = 8
 _DISTANCES = ("kid", "frechet_distance", "precision", "recall", "coverage")
+_CLASS_MEASURES = ("kid", "precision", "recall", "coverage", "vessel_density", "branch_length")
 
 
 def write_synthesis_report(
@@ -57,6 +58,7 @@ def write_synthesis_report(
         floor=FLOOR,
         meanings=ASSESSMENT,
         colour_measures=[f"{s}_{kind}" for kind in ("similarity", "distance") for s in STATISTICS],
+        class_measures=[name for name in _CLASS_MEASURES if name in facts["figures"][FLOOR]],
         verdicts=synthesis_verdicts(facts),
         grids={
             name: picture_uri(grid_of([thumbnail(p, _PICTURE_PX) for p in ps], _GRID_COLUMNS))

@@ -129,6 +129,17 @@ def test_the_reference_keeps_the_trainings_filter_beside_the_users(real, trained
     assert json_of(out / "metrics.json")["images"]["real"] == len(expected)
 
 
+def test_each_class_is_compared_with_the_real_images_of_that_class(real, trained, tmp_path):
+    run = trained("gan", condition="quality")
+    drawn = generate(run, count=41, mix={"good": 40, "reject": 1}, out=tmp_path / "drawn")
+    options = {"reference": real, "features": False}
+    both = assess(drawn, **options, out=tmp_path / "both")
+    good = assess(drawn, **options, where="quality=good", out=tmp_path / "good")
+    classes = json_of(both / "metrics.json")["classes"]["quality"]
+    assert classes["good"]["figures"] == json_of(good / "metrics.json")["figures"]
+    assert classes["reject"] is None and "Too few real" in (both / "report.html").read_text()
+
+
 def test_large_images_are_measured_by_the_built_in_segmenter(photographs, tmp_path):
     files = sorted(photographs.glob("*_left.jpg"))[:20]
     real = ingest(files, size=256, out=tmp_path / "real")
@@ -141,4 +152,7 @@ def test_large_images_are_measured_by_the_built_in_segmenter(photographs, tmp_pa
     assert (
         figures["flat"]["branch_length"]["value"] < figures["real"]["branch_length"]["value"] / 10
     )
+    density = pd.read_csv(out / "images.csv").groupby("set")["vessel_density"]
+    gap = (density.mean()["flat"] - density.mean()["real"]) / density.std()["real"]
+    assert metrics["vessels"]["gaps"]["flat"]["vessel_density"] == pytest.approx(gap, rel=1e-3)
     assert 1 < figures["real"]["fractal_dimension"]["value"] < 2
