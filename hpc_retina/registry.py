@@ -119,6 +119,7 @@ COMMANDS = {
 BUILT_IN_METHODS = {
     "gan": "tasks.synthesis.config:GAN",
     "vae": "tasks.synthesis.config:VAE",
+    "vessel-gan": "tasks.synthesis.vessel_gan.config:VESSEL_GAN",
     "enhancer": "tasks.enhancement.config:ENHANCER",
     "grader": "tasks.grading.config:GRADER",
     "segmenter": "tasks.segmentation.config:SEGMENTER",

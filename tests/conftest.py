@@ -51,7 +51,7 @@ def scans(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data_for(request):
     """The set that a method trains on."""
-    special = {"layers": "scans", "segmenter": "marked"}
+    special = {"layers": "scans", "segmenter": "marked", "vessel-gan": "anatomical"}
     return lambda method: request.getfixturevalue(special.get(method, "data"))
 
 
@@ -81,6 +81,22 @@ def marked(tmp_path_factory):
     folder = write_files(tmp_path_factory.mktemp("marked"), files)
     options = {"dataset": folder / "recipe.toml", "size": 96, "shard_size": 16}
     return hpc_retina.ingest(folder, out=folder / "set", **options)
+
+
+@pytest.fixture(scope="session")
+def anatomical(tmp_path_factory):
+    """The same patients' left eyes at 96 px, graded, with masks of vessels, disc and lesions."""
+    masks = 'vessels = "{stem}_v", optic_disc = "{stem}_d", haemorrhages = "{stem}_l"'
+    files = {"recipe.toml": f'labels = "grades.csv"\nmasks = {{ {masks} }}'}
+    files["grades.csv"] = "image,dr_grade\n"
+    for patient in range(40):
+        eye, name = phantom(patient, 192, "left"), f"phantom{patient:03}_left"
+        files["grades.csv"] += f"{name},{0 if eye.dr_grade < 2 else 2}\n"
+        layers = {"": eye.image, "_v": eye.vessels, "_d": eye.optic_disc, "_l": eye.lesions}
+        for end, pixels in layers.items():
+            files[f"{name}{end}.png"] = encoded(ImageOps.expand(Image.fromarray(pixels), 4))
+    folder = write_files(tmp_path_factory.mktemp("anatomical"), files)
+    return hpc_retina.ingest(folder, dataset=folder / "recipe.toml", size=96, out=folder / "set")
 
 
 @pytest.fixture(scope="session")

@@ -180,6 +180,16 @@ def train(
     adam_beta1: float = UNSET,
     kl_weight: float = UNSET,
     lr: float = UNSET,
+    segmenter: str = UNSET,
+    eyes: int = UNSET,
+    patch_size: int = UNSET,
+    resnet: str = UNSET,
+    resnet_features: bool = UNSET,
+    l1_weight: float = UNSET,
+    texture_weight: float = UNSET,
+    growth_width: int = UNSET,
+    tips: int = UNSET,
+    background_width: int = UNSET,
     source: str | Sequence[str] | dict[str, Any] = UNSET,
     target: str | Sequence[str] | dict[str, Any] = UNSET,
     match_grades: bool = UNSET,
@@ -216,7 +226,6 @@ def train(
     dropout: float = UNSET,
     balance: float = UNSET,
     masks: str | Sequence[str] = UNSET,
-    patch_size: int = UNSET,
     flips: bool = UNSET,
     smoothing: float = UNSET,
     threshold: float | None = UNSET,
@@ -241,7 +250,7 @@ def train(
     Returns `out`, and raises `UserError` for what you can put right.
 
     Args:
-        method: gan, vae, enhancer, grader, segmenter, layers, or a plug-in's.
+        method: gan, vae, vessel-gan, enhancer, grader, segmenter, layers, or a plug-in's.
         data: The sets to train on.
         out: The folder to write. Repeating the command finishes or repairs it.
         preset: The preset that the method's settings start from (default: `default`, or with --init
@@ -324,6 +333,36 @@ def train(
         kl_weight: Weight of the KL term (beta) at 64 px; it is scaled by the area. More blurs the
             images.
         lr: The peak learning rate.
+
+    Settings of vessel-gan:
+        size: Side in pixels that the model trains at (default: the side of the set's images).
+        condition: A label column whose classes `generate` can then be asked for. With dr_grade,
+            eyes get lesions that fit their grade, with masks.
+        segmenter: The run that finds the vessels of the images that have no vessel mask.
+        eyes: The most train images that are traced and learnt from, spread evenly over the classes.
+            Each worker holds 50 kB for each.
+        patch_size: Side in pixels of the patches that the painter learns from.
+        width: The painter's channels at its finest level.
+        depth: The painter's convolutions at each of its four levels.
+        discriminator_width: The discriminator's channels at its finest level.
+        resnet: ResNet-18's weights, as a name on Hugging Face or a folder. It is frozen, and the
+            discriminator reads its features.
+        resnet_features: Let the discriminator read ResNet-18's features. Without them the texture
+            is poorer.
+        l1_weight: Weight of the L1 loss, which holds the painted vessels to their masks.
+        texture_weight: Weight of the loss on the strength of each of ResNet-18's features in a
+            patch.
+        growth_width: The hidden units of the growth model.
+        tips: How many steps of an eye's vessels the growth model learns from, each time it sees it.
+        background_width: The channels of the background's VAE.
+        latent_size: Dimensions of the background's latent code.
+        kl_weight: Weight of the VAE's KL term (beta). More makes backgrounds plainer.
+        generator_lr: The painter's peak learning rate.
+        discriminator_lr: The discriminator's peak learning rate.
+        lr: The peak learning rate of the growth model, the VAE and the models of traits and
+            lesions.
+        backbone: DINOv2's weights, such as facebook/dinov2-small. With them, KID picks the best
+            model.
 
     Settings of enhancer:
         size: Side in pixels that the model trains at (default: the side of the set's images, and at

@@ -31,6 +31,7 @@ class Phantom:
     """(size, size, 3) RGB, black outside the field of view."""
     fov: NDArray[np.bool_]
     vessels: NDArray[np.bool_]
+    optic_disc: NDArray[np.bool_]
     lesions: NDArray[np.bool_]
     dr_grade: int
 
@@ -50,7 +51,7 @@ def phantom(seed: int, size: int, laterality: Literal["left", "right"]) -> Phant
     axis = ((np.arange(size) + 0.5) * 2 / size - 1).astype(np.float32)
     plane = axis + np.complex64(1j) * axis[:, None]
     fov = np.abs(plane) <= 1
-    colour = _bare_retina(rng, plane, macula, disc, pigment)
+    colour, optic_disc = _bare_retina(rng, plane, macula, disc, pigment)
     arteries = _vessel_layer(rng, size, macula, disc, calibre=0.021, spread=0.16)
     veins = _vessel_layer(rng, size, macula, disc, calibre=0.029, spread=-0.12)
     dark, bright = _lesion_layers(rng, size, macula, disc, grade)
@@ -70,7 +71,8 @@ def phantom(seed: int, size: int, laterality: Literal["left", "right"]) -> Phant
     if laterality == "left":
         image = image[:, ::-1].copy()
         vessels, lesions = vessels[:, ::-1].copy(), lesions[:, ::-1].copy()
-    return Phantom(image, fov, vessels, lesions, grade)
+        optic_disc = optic_disc[:, ::-1].copy()
+    return Phantom(image, fov, vessels, optic_disc, lesions, grade)
 
 
 def _rgb(red: float, green: float, blue: float) -> Layer:
@@ -83,8 +85,8 @@ def _bare_retina(
     macula: complex,
     disc: complex,
     pigment: float,
-) -> Layer:
-    """The mottled background with its macula and optic disc: (size, size, 3) in [0, 1]."""
+) -> tuple[Layer, NDArray[np.bool_]]:
+    """The (size, size, 3) mottled retina with its macula and optic disc, and the disc's mask."""
     size = len(plane)
     fair, deep = np.array([0.88, 0.43, 0.2]), np.array([0.62, 0.33, 0.17])
     base = (fair + pigment * (deep - fair) + rng.normal(0, 0.018, 3)).astype(np.float32)
@@ -104,7 +106,7 @@ def _bare_retina(
     ):
         cover = 0.5 - 0.5 * np.tanh((to_disc - radius) / softness)
         colour += cover[..., None] * (_rgb(*tint) - colour)
-    return colour
+    return colour, to_disc <= 1
 
 
 def _smooth_noise(rng: np.random.Generator, cells: int, size: int) -> Layer:

@@ -33,7 +33,7 @@ def test_two_workers_hold_identical_parameters_and_statistics(method, stepped):
     torch.testing.assert_close(stepped(method, 0, 2)[1], stepped(method, 1, 2)[1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("method", ["vae", "enhancer", "gan", "grader", "layers"])
+@pytest.mark.parametrize("method", ["vae", "enhancer", "gan", "grader", "layers", "vessel-gan"])
 def test_two_workers_on_uneven_shares_get_the_gradients_of_one(method, stepped):
     """Those with BatchNorm too, since with so few images each it is synchronised."""
     alone, together = stepped(method, 0, 1)[0], stepped(method, 1, 2)[0]

@@ -28,6 +28,8 @@ from hpc_retina.config.method import FundusConfig, MethodSpec, Objective, Pretra
 from hpc_retina.config.placement import Command, OtherCohortFlag, PluginSettings
 from hpc_retina.registry import AssessmentSpec
 
+RESNET = "timm/resnet18.a1_in1k"
+
 
 class SynthesisConfig(FundusConfig):
     """The settings that GANs and VAEs share."""

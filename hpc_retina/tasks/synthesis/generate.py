@@ -14,20 +14,18 @@ import numpy as np
 from hpc_retina.cluster.jobs import Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import SetJob
-from hpc_retina.errors import UserError, suggest
+from hpc_retina.errors import UserError
 from hpc_retina.store.runs import SCREEN, Run
 from hpc_retina.store.sets import finish_set
 from hpc_retina.store.shards import Chunk, deflate, open_shard, write_shard
-from hpc_retina.store.tables import UNKNOWN, class_name, split_of
+from hpc_retina.store.tables import UNKNOWN, split_of
 from hpc_retina.tasks.synthesis.config import GenerateSettings
 from hpc_retina.tasks.synthesis.memorisation import Screen
-from hpc_retina.tasks.synthesis.model import GenerativeModel, class_cycle
+from hpc_retina.tasks.synthesis.model import GenerativeModel, Samples, class_cycle
 from hpc_retina.tasks.synthesis.screening import ScreenedModel
 from hpc_retina.training.devices import pick_device, thread_map
 from hpc_retina.training.models import model_of
 
-_BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**20}
-_LARGEST_BATCH = 256
 _ROW_BYTES = 500  # the mask, the columns and HDF5's index
 MAX_SHARDS = 100_000
 
@@ -80,13 +78,7 @@ class GenerateJob(SetJob):
             )
         if mix == "equal":
             return dict.fromkeys(range(len(model.classes)), 1)
-        names = {class_name(model.condition, c).lower(): at for at, c in enumerate(model.classes)}
-        places = {str(label).lower(): at for at, label in enumerate(model.classes)} | names
-        if name := next((name for name in mix if name not in places), None):
-            raise UserError(
-                f"--mix: the model learnt no {model.condition} {name}. {suggest(name, names)}"
-            )
-        weights = {places[name]: weight for name, weight in mix.items()}
+        weights = {model.label_of(name): weight for name, weight in mix.items()}
         if len(weights) < len(mix) or not any(weights.values()):
             raise UserError("--mix: give each class once, and at least one a weight above 0.")
         return weights
@@ -118,37 +110,44 @@ class GenerateJob(SetJob):
 
     def estimate(self) -> tuple[int, int]:
         """From a few images, since gzip saves much on smooth ones and little on noisy ones."""
-        images = self.model.sample(range(8))
-        packed = np.mean([len(deflate(image.tobytes())) for image in images])
-        return round(self.options.count * (packed + _ROW_BYTES)), self.shard_count() + 5
+        samples = self.model.sample(range(8), with_labels=True)
+        packed = np.mean([len(deflate(image.tobytes())) for image in samples.pictures])
+        masks = sum(len(deflate(planes[0].tobytes())) for planes in samples.masks.values())
+        return round(self.options.count * (packed + masks + _ROW_BYTES)), self.shard_count() + 5
 
     def make(self, index: int, path: Path) -> None:
         options, screened = self.options, self._screened_model
         model = screened.model
         numbers = range(options.count)[index * options.shard_size :][: options.shard_size]
-        batch_size = min(max(1, _BATCH_PIXELS[model.device.type] // model.size**2), _LARGEST_BATCH)
+        batch_size = model.batch_size()
         batches = (numbers[at : at + batch_size] for at in range(0, len(numbers), batch_size))
-        with write_shard(path, model.size, gzip=True) as shard:
+        with write_shard(path, model.size, annotations=model.mask_names, gzip=True) as shard:
 
             def draw(batch: range) -> list[tuple[list[Chunk], dict[str, Any]]]:
-                return [
-                    (shard.pack(image, mask), {**self._row(number), "redraws": redraws})
-                    for number, image, mask, redraws in zip(
-                        batch, *screened.generate(batch), strict=True
+                samples, redraws = screened.generate(batch)
+                packed = []
+                for at, number in enumerate(batch):
+                    masks = {name: planes[at] for name, planes in samples.masks.items()}
+                    row = {**self._row(number, samples, at), "redraws": redraws[at]}
+                    packed.append(
+                        (shard.pack(samples.pictures[at], samples.fields[at], masks), row)
                     )
-                ]
+                return packed
 
             with closing(thread_map(draw, batches)) as drawn:
                 for chunks, row in chain.from_iterable(drawn):
                     shard.add_packed(chunks, row)
 
-    def _row(self, number: int) -> dict[str, Any]:
+    def _row(self, number: int, samples: Samples, at: int) -> dict[str, Any]:
         # Model and seed are in the id so that two synthetic sets never seem to share a patient.
         name = f"synthetic-{self.run.identity[:8]}-{self.options.seed}-{number:08}"
-        row = {"id": name, "patient": name, "split": split_of(name)}
-        model, (label,) = self.model, self._screened_model.labels([number])
-        drawn = {model.condition: model.classes[label]} if model.condition else {}
-        return {**row, "quality": UNKNOWN, "dr_grade": UNKNOWN, **drawn}
+        row: dict[str, Any] = {"id": name, "patient": name, "split": split_of(name)}
+        row = {**row, "quality": UNKNOWN, "dr_grade": UNKNOWN}
+        if self.model.condition:
+            row[self.model.condition] = samples.classes[at]
+        if samples.laterality:
+            row["laterality"] = samples.laterality[at]
+        return row | {f"has_{name}": True for name in samples.masks}
 
     def finish(self, recipe: Recipe) -> None:
         redrawn = 0
@@ -158,10 +157,20 @@ class GenerateJob(SetJob):
         note = "Not screened: these images may be near-copies of patients' photographs."
         if self.options.screen:
             note = f"Images redrawn for being near-copies of a training image: {redrawn:,}."
+        trained = self.run.manifest
         origin = {
             "run": os.path.relpath(self.run.path.resolve(), self.out.resolve()),
             "model": self.run.identity,
             "condition": self.model.condition,
             "redrawn": redrawn,
+            "screen_poses": self.options.screen and self.options.screen_poses,
+            "training": {
+                "method": trained["method"],
+                "images_seen": trained["model_images"],
+                "images": trained.get("train_images"),
+                "patients": trained.get("train_patients"),
+                "fine_tuned": bool(trained["recipe"]["inputs"].get("init")),
+                "warnings": trained["warnings"],
+            },
         }
         finish_set(self.out, self.parts(), recipe, synthetic=origin, notes=[note])

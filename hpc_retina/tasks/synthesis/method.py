@@ -33,7 +33,7 @@ from hpc_retina.training.method import Method, Model, Sampler
 
 SAMPLE_COUNT = 32
 COLLAPSED_VARIETY = 0.5
-_VALIDATION_COUNT, _KID_COUNT = 512, 256
+_KID_COUNT = 256
 _MIN_TO_CHOOSE = 30
 """With fewer validation images than this, the last model is kept and not the best."""
 _GREY = 128
@@ -53,6 +53,15 @@ def read_grid(path: Path, columns: int = 8) -> np.ndarray:
 def _parents_screen(data: TrainingData) -> Path | None:
     file = data.parent.path / SCREEN if data.parent else None
     return file if file and file.exists() else None
+
+
+def condition_notes(data: TrainingData, column: str | None) -> list[str]:
+    """Check the column of --condition, and count its classes."""
+    if column == "laterality":
+        raise UserError(
+            "Synthetic images are mirrored at random, so --condition cannot be laterality."
+        )
+    return [describe_classes(data.train, column, "--condition")] if column else []
 
 
 class Examples:
@@ -90,6 +99,8 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
     caption = "Synthetic images, from the same noise each time. Near-copies are greyed out."
     generated_samples: ClassVar[int] = SAMPLE_COUNT
     """How many of the pictures that `samples` gives, from the first, are generated from noise."""
+    validation_count: ClassVar[int] = 512
+    """How many samples are compared with as many validation images."""
     aligns_eyes: ClassVar[bool] = False
     """Whether batches are mirrored so that every optic disc is on the left."""
 
@@ -120,13 +131,16 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
             ]
         return []
 
+    def has_classes_of(self, parent: Model) -> bool:
+        return all(parent.spec[key] == self.model.spec[key] for key in ("condition", "classes"))
+
     def batch(self, sampler: Sampler) -> dict[str, np.ndarray]:
         return self.examples.read(sampler.rows(len(self.examples.dataset)))
 
     @cached_property
     def _real_handcrafted_features(self) -> np.ndarray:
         val = self.val.dataset
-        batches = val.spread(_VALIDATION_COUNT, SAMPLE_COUNT)
+        batches = val.spread(self.validation_count, SAMPLE_COUNT)
         return np.concatenate([handcrafted_features(val.pictures(b)) for b in batches])
 
     def validate(self, model: GenerativeModel) -> dict[str, float]:
@@ -134,9 +148,11 @@ class SynthesisMethod(Method[FundusConfigT, GenerativeModel]):
             return {}
         real = self._real_handcrafted_features
         starts = range(0, len(real), SAMPLE_COUNT)
-        fake = np.concatenate(
-            [handcrafted_features(model.sample(range(n, n + SAMPLE_COUNT))) for n in starts]
-        )
+
+        def describe(start: int) -> np.ndarray:
+            return handcrafted_features(model.sample(range(start, start + SAMPLE_COUNT)))
+
+        fake = np.concatenate(self.distributed.map(describe, starts))
         measures = {"distance": energy_distance(fake, real), "variety": variety(fake, real)}
         return measures | ({"kid": self._kid(model)} if "backbone" in self.data.pretrained else {})
 
@@ -210,14 +226,8 @@ class DecoderMethod(SynthesisMethod[SynthesisConfigT]):
 
     @classmethod
     def check(cls, config: SynthesisConfigT, data: TrainingData) -> list[str]:
-        notes = super().check(config, data)
-        if not config.condition:
-            return notes
-        if config.condition == "laterality":
-            raise UserError("Synthetic images are mirrored at random, so they have no laterality.")
-        return [*notes, describe_classes(data.train, config.condition, "--condition")]
+        return [*super().check(config, data), *condition_notes(data, config.condition)]
 
     def not_inherited(self, parent: Model) -> tuple[str, ...]:
         layouts = ("known_fields", "known_discs")
-        same_classes = all(parent.spec[k] == self.model.spec[k] for k in ("condition", "classes"))
-        return layouts if same_classes else (*layouts, "embedding.")
+        return layouts if self.has_classes_of(parent) else (*layouts, "embedding.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from hpc_retina.errors import UserError
 from hpc_retina.tasks.synthesis.memorisation import Screen
-from hpc_retina.tasks.synthesis.model import GenerativeModel
+from hpc_retina.tasks.synthesis.model import GenerativeModel, Samples
 
 MAX_ATTEMPTS = 30
 _PROBE_COUNT, _PROBE_BATCH = 64, 8
@@ -34,39 +34,39 @@ class ScreenedModel:
 
     def check(self) -> None:
         """Refuse a model that mostly copies: what passes would be near misses of copies."""
-        flagged = 0
-        for drawn in range(_PROBE_BATCH, _PROBE_COUNT + 1, _PROBE_BATCH):
-            flagged += int(self._candidates(range(drawn - _PROBE_BATCH, drawn), 0)[2].sum())
+        flagged, batch = 0, max(_PROBE_BATCH, self.model.least_batch)
+        for drawn in range(batch, _PROBE_COUNT + 1, batch) if self.screen else ():
+            flagged += int(self._candidates(range(drawn - batch, drawn), 0)[1].sum())
             if drawn - flagged >= _PROBE_COUNT / 2:
                 return
-        raise _mostly_copies(f"{flagged} of its first {_PROBE_COUNT} images are")
+        if flagged:
+            raise _mostly_copies(f"{flagged} of its first {_PROBE_COUNT} images are")
 
-    def generate(self, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Pictures, their fields of view, and how often each was redrawn."""
-        pictures, fields, flagged = self._candidates(numbers, 0)
+    def generate(self, numbers: Sequence[int]) -> tuple[Samples, np.ndarray]:
+        """The images, and how often each was redrawn."""
+        samples, flagged = self._candidates(numbers, 0)
         redraws = np.zeros(len(numbers), int)
         while len(rows := np.flatnonzero(flagged).tolist()):
             redraws[rows] += 1
             if (attempt := int(redraws.max())) == MAX_ATTEMPTS:
                 raise _mostly_copies(f"all {attempt} candidates for image {numbers[rows[0]]} are")
-            again = self._candidates([numbers[row] for row in rows], attempt)
-            pictures[rows], fields[rows], flagged[rows] = again
-        return pictures, fields, redraws
+            again, flagged[rows] = self._candidates([numbers[row] for row in rows], attempt)
+            samples.replace(rows, again)
+        return samples, redraws
 
-    def _candidates(
-        self, numbers: Sequence[int], attempt: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _candidates(self, numbers: Sequence[int], attempt: int) -> tuple[Samples, np.ndarray]:
+        """Images, and which of them are near-copies."""
         labels = self.labels(numbers)
-        pictures, fields = self.model.generate(numbers, self.seed, labels, attempt)
+        samples = self.model.generate(numbers, self.seed, labels, attempt)
         if not self.screen:
-            return pictures, fields, np.zeros(len(numbers), bool)
-        scores = self.screen.closest(pictures, any_pose=self.any_pose)[0]
+            return samples, np.zeros(len(numbers), bool)
+        scores = self.screen.closest(samples.pictures, any_pose=self.any_pose)[0]
         # Rounding differs with the batch, and must not decide whether an image is redrawn.
         for row in np.flatnonzero(np.abs(scores - self.screen.threshold) < _BORDERLINE).tolist():
-            alone = self._in_float64.generate([numbers[row]], self.seed, [labels[row]], attempt)[0]
-            pictures[row] = alone[0]
-            scores[row] = self.screen.closest(alone, any_pose=self.any_pose)[0][0]
-        return pictures, fields, scores > self.screen.threshold
+            alone = self._in_float64.generate([numbers[row]], self.seed, [labels[row]], attempt)
+            samples.replace([row], alone)
+            scores[row] = self.screen.closest(alone.pictures, any_pose=self.any_pose)[0][0]
+        return samples, scores > self.screen.threshold
 
     @cached_property
     def _in_float64(self) -> GenerativeModel:
