@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from hpc_retina.cluster.jobs import ArrayJob, Recipe
 from hpc_retina.cluster.launch import launch
 from hpc_retina.errors import UserError
 from hpc_retina.ingest.config import ExportSettings
+from hpc_retina.ingest.data_card import DATA_CARD, data_card
 from hpc_retina.ingest.export_table import ExportTable, safe_name
 from hpc_retina.ingest.oct.export import volume_files
 from hpc_retina.metrics.leakage import SEEN_BY_ENHANCER
@@ -159,17 +161,23 @@ class ExportJob(ArrayJob):
         if not listing.exists():
             write_csv(listing, self.table.pieces(self.options.nifti))
         origin = synthetic_origin(self.source.manifest)
+        count, documents = sum(self.source.shard_counts.values()), [listing]
+        if origin and isinstance(self.source, ImageSet):
+            masks = self.source.annotations if self.options.masks else ()
+            card = data_card(origin, count, self.source.size, masks)
+            _write_if_missing(self.out / DATA_CARD, card.encode())
+            documents.append(self.out / DATA_CARD)
+        names = chain((document.name for document in documents), self._written_names())
         manifest = {
             "kind": "export",
-            "count": sum(self.source.shard_counts.values()),
+            "count": count,
             "of": self.source.noun,
-            "files": {listing.name: 1, **count_by_folder(self._written_names())},
-            "synthetic": origin
-            and {key: origin[key] for key in ("model", "condition", "screened")},
+            "files": count_by_folder(names),
+            "synthetic": origin and {key: origin[key] for key in origin if key != "run"},
             "recipe": recipe,
         }
         if self.zipped:
-            self._write_zip(listing, manifest)
+            self._write_zip(documents, manifest)
         elif export_is_whole(manifest, count_exported(self.out)):
             write_versioned(self.out / EXPORT, "export", manifest)
         shutil.rmtree(self.out / "parts")
@@ -181,16 +189,18 @@ class ExportJob(ArrayJob):
             with zipfile.ZipFile(path) as part:
                 yield from part.namelist()
 
-    def _write_zip(self, listing: Path, manifest: dict[str, Any]) -> None:
+    def _write_zip(self, documents: Sequence[Path], manifest: dict[str, Any]) -> None:
         with atomic_write(self.options.out) as scratch, zipfile.ZipFile(scratch, "w") as whole:
             for path in self.parts():
                 with zipfile.ZipFile(path) as part:
                     for member in part.infolist():
                         whole.writestr(member.filename, part.read(member))
-            whole.write(listing, listing.name)
+            for document in documents:
+                whole.write(document, document.name)
             whole.writestr(EXPORT, json.dumps(with_format("export", manifest), indent=1))
             check_may_write(self.out)  # the zip lies outside the claimed folder
-        listing.unlink()
+        for document in documents:
+            document.unlink()
 
     def summary(self) -> list[str]:
         manifest = self.read_manifest()

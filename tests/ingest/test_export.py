@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import cli, json_of, write_eyes, write_files
+from support import cli, json_of, table_of, write_eyes, write_files
 
 from hpc_retina import UserError, degrade, export, generate, ingest, open_set, status, verify
 from hpc_retina.ingest.export_table import safe_name
@@ -103,6 +103,21 @@ def test_not_screened_and_synthetic_follow_a_set_everywhere(trained, tmp_path, c
     write_eyes(made / "images", "recognisable_as_a_fundus.png")
     again = ingest(made / "images", size=32, out=tmp_path / "again")
     assert json_of(again / "set.json")["synthetic"]["screened"] is False
+
+
+@pytest.mark.parametrize("screen", [True, False])
+def test_a_synthetic_export_has_a_data_card(data, trained, tmp_path, screen):
+    run = trained("gan", condition="quality")
+    made = generate(run, count=3, screen=screen, out=tmp_path / "set")
+    with zipfile.ZipFile(export(made, out=tmp_path / "shared.zip")) as archive:
+        card = archive.read("DATA_CARD.md").decode()
+    assert card == (export(made, out=tmp_path / "folder") / "DATA_CARD.md").read_text()
+    train = table_of(data).query("split == 'train'")
+    assert f"{len(train)} images of {train['patient'].nunique()} patients" in card
+    assert "3 images of 32 px. **They are synthetic" in card and "`train gan`" in card
+    assert ("Every image passed" in card) == screen != ("not screened" in card)
+    assert all(warning in card for warning in json_of(run / "run.json")["warnings"])
+    assert "phantom" not in card and str(run.parent) not in card
 
 
 def test_a_repeated_zip_export_deletes_only_its_own_files(clinic, tmp_path):
