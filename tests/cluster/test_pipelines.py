@@ -59,6 +59,15 @@ def test_the_synthesis_pipeline_finishes(backbone, tmp_path):
     assert trained == trained | best | {"images": 64, "depth": 0}
 
 
+def test_the_usefulness_script_ends_in_one_table(anatomical, trained, tmp_path):
+    out, flags = tmp_path / AWKWARD, "--masks vessels --preset smoke --images 16"
+    submit("usefulness", trained("vessel-gan"), anatomical, out, COUNT=24, SEEDS=0, FLAGS=flags)
+    stages = ended(out)
+    assert {stage["state"] for stage in stages.values()} == {"finished"}, stages
+    table = pd.read_csv(out / "table/table.csv")
+    assert list(table["name"].unique()) == ["real", "synthetic", "both"]
+
+
 @pytest.mark.drill
 def test_the_enhancement_pipeline_fails_with_a_cause_and_then_does_the_rest(photographs, tmp_path):
     out = tmp_path / "out"
