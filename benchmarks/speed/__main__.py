@@ -21,6 +21,7 @@ import steps
 import synthesis
 import torch
 import training
+import vessel_gan
 from inputs import Inputs
 from threadpoolctl import threadpool_limits
 from timing import DISAGREEMENTS, GPU
@@ -35,6 +36,7 @@ ON_ONE_CORE = {
     "presets": steps.presets,
     "bfloat16": steps.bfloat16,
     "generate": synthesis.generate,
+    "vessel-gan": vessel_gan.vessel_gan,
     "screen": synthesis.screen,
     "assess": synthesis.assess,
     "commands": commands.commands,
@@ -72,10 +74,13 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, help="laid out as HPC_RETINA_TEST_DATA is")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument(
+        "--vessel-gan", type=Path, help="a trained run, since its weights decide how trees grow"
+    )
     parser.add_argument("--brief", action="store_true", help="tiny sizes, to see that rows run")
     options, began = parser.parse_args(), time.monotonic()
     print(f"{hardware()}. Figures are medians, with the lowest and highest round.\n")
-    inputs = Inputs(options.out.absolute(), options.data and options.data.absolute(), options.brief)
+    inputs = Inputs(options.out, options.data, options.vessel_gan, options.brief)
     if not GPU:
         torch.set_num_threads(1)
         threadpool_limits(1)

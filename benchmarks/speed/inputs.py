@@ -18,8 +18,9 @@ def quietly(command: str, *arguments: Any, **options: Any) -> Path:
 
 
 class Inputs:
-    def __init__(self, out: Path, data: Path | None, brief: bool) -> None:
-        self.out, self._data, self.brief = out, data, brief
+    def __init__(self, out: Path, data: Path | None, vessel_gan: Path | None, brief: bool) -> None:
+        self.out, self.brief = out.absolute(), brief
+        self._data, self.vessel_gan = data and data.absolute(), vessel_gan
         out.mkdir(parents=True, exist_ok=True)
 
     def amount(self, full: int, brief: int) -> int:

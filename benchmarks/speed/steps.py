@@ -181,17 +181,19 @@ def presets(inputs: Inputs) -> None:
         "segmenter": {"data": inputs.vessels},
         "layers": {"data": inputs.scans},
     }
-    count = inputs.amount(8, 1)  # one in eight of a GAN's steps has the penalty
     for method, options in methods.items():
-        with (
-            closing(loop_of(inputs, method, "cpu", compile=False, **options)) as loop,
-            closing(batches(loop.method, loop.distributed, range(10**6))) as stream,
-        ):
-            loop.step(next(stream))
-            work = {"": lambda: list(map(loop.step, islice(stream, count)))}
-            step_s = race(inputs.amount(2, 1), work)[""] / count
-        detail = f"{np.median(step_s):.3g} s for {loop.config.batch_size} in {loop.precision}."
-        report(f"Images a second, `cpu` {method}", loop.config.batch_size / step_s, detail)
+        with closing(loop_of(inputs, method, "cpu", compile=False, **options)) as loop:
+            report_steps(method, loop, inputs)
+
+
+def report_steps(method: str, loop: TrainingLoop, inputs: Inputs) -> None:
+    count = inputs.amount(8, 1)  # one in eight of a GAN's steps has the penalty
+    with closing(batches(loop.method, loop.distributed, range(10**6))) as stream:
+        loop.step(next(stream))
+        work = {"": lambda: list(map(loop.step, islice(stream, count)))}
+        step_s = race(inputs.amount(2, 1), work)[""] / count
+    detail = f"{np.median(step_s):.3g} s for {loop.config.batch_size} in {loop.precision}."
+    report(f"Images a second, `cpu` {method}", loop.config.batch_size / step_s, detail)
 
 
 def bfloat16(inputs: Inputs) -> None:
