@@ -9,8 +9,10 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import commands
@@ -51,6 +53,9 @@ ALONE = {
 }
 """These are measured by the clock, so nothing runs beside them."""
 ROWS = [*IN_BACKGROUND, *ON_ONE_CORE, *ALONE]
+FAILED: list[str] = []
+
+Row = Callable[[Inputs], list[str] | None]
 
 
 def hardware() -> str:
@@ -62,11 +67,16 @@ def hardware() -> str:
     return f"{cores} cores of {name} {bfloat16} bfloat16, {gpu}, torch {torch.__version__}"
 
 
-def run(rows: dict[str, Callable[[Inputs], None]], chosen: list[str], inputs: Inputs) -> None:
+def run(rows: Mapping[str, Row], chosen: list[str], inputs: Inputs) -> Iterator[str]:
+    """Run the chosen rows, and give the text that is left to print after each."""
     for name in (name for name in rows if name in chosen):
         start = time.monotonic()
-        rows[name](inputs)
-        print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
+        try:
+            lines = rows[name](inputs) or []
+        except Exception:  # the other rows are still worth their minutes
+            lines = [traceback.format_exc()]
+            FAILED.append(name)
+        yield "\n".join([*lines, f"({name} took {time.monotonic() - start:.0f} s)\n"])
 
 
 if __name__ == "__main__":
@@ -85,12 +95,13 @@ if __name__ == "__main__":
         torch.set_num_threads(1)
         threadpool_limits(1)
     with ThreadPoolExecutor(1) as background:
-        chosen = (row for name, row in IN_BACKGROUND.items() if name in options.rows)
-        results = [background.submit(row, inputs) for row in chosen]
-        run(ON_ONE_CORE, options.rows, inputs)
-        for result in results:
-            print(*result.result(), "", sep="\n", flush=True)
-    run(ALONE, options.rows, inputs)
+        texts = background.submit(list, run(IN_BACKGROUND, options.rows, inputs))
+        for text in run(ON_ONE_CORE, options.rows, inputs):
+            print(text, flush=True)
+    for text in chain(texts.result(), run(ALONE, options.rows, inputs)):
+        print(text, flush=True)
     print(f"In all {(time.monotonic() - began) / 60:.1f} minutes.")
+    if FAILED:
+        sys.exit(f"These rows failed: {', '.join(FAILED)}.")
     if DISAGREEMENTS:
         sys.exit(f"The fast way and the plain way disagree: {'; '.join(DISAGREEMENTS)}.")
