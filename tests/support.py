@@ -144,3 +144,4 @@ def compile_latex(file, folder):
     answer = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     assert not answer.returncode, answer.stdout
     assert "Overfull" not in answer.stdout, answer.stdout
+    assert "Float too large" not in answer.stdout, answer.stdout

@@ -37,8 +37,8 @@ _GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
 _OPENING = r"""% Use \input{table} in a paper, or compile this file alone. It needs no package.
 \ifdefined\section\def\hpcretinaend{}\else
 \documentclass{article}\pagestyle{empty}\begin{document}\def\hpcretinaend{\end{document}}
-\fi
-\begin{table}[htp]
+\fi"""
+_FLOAT = r"""\begin{table}[htp]
 \providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}
 \centering\footnotesize\setlength{\tabcolsep}{4pt}"""
 
@@ -131,15 +131,16 @@ def escape_latex(text: str) -> str:
 
 
 def latex_table(comparison: Comparison) -> str:
-    """The main table. Columns that would not fit a page's width continue below."""
+    """The main table. Columns that would not fit a page's width continue in further tables."""
     caption = escape_latex(" ".join([*comparison.legend(), *comparison.warnings()]))
-    lines = [_OPENING, rf"\caption[Comparison]{{{caption}}}"]
+    lines = [_OPENING]
     columns = list(comparison.columns.items())
     longest = max(len(text) for row in comparison.rows for text in (row.name, row.made_of))
     across = max(1, (_PAGE_CHARACTERS - longest) // _COLUMN_CHARACTERS)
     for start in range(0, len(columns), across):
-        lines += _tabular(comparison, dict(columns[start : start + across]))
-    return "\n".join([*lines, r"\end{table}", r"\hpcretinaend", ""])
+        lines += [_FLOAT, rf"\caption[Comparison]{{{'Continued.' if start else caption}}}"]
+        lines += [*_tabular(comparison, dict(columns[start : start + across])), r"\end{table}"]
+    return "\n".join([*lines, r"\hpcretinaend", ""])
 
 
 def _tabular(comparison: Comparison, columns: Mapping[str, Measure]) -> Iterator[str]:
