@@ -35,7 +35,7 @@ _EAGERNESS = 2.2
 _RIGHT_ANGLE_BONUS = 0.4
 """Demand alone would favour branches that run on beside their parent."""
 _ARCADES = 2
-"""The first trunks are the arcades, and are also chosen for their size."""
+"""The first trunks are the arcades. They are also chosen to be large and to start on the disc."""
 _DEMAND_INTERVAL = 6
 
 
@@ -130,8 +130,9 @@ class Forest:
         pieces = first_pieces_of_trunks(traits, proposals)
         scores = self._demand.met_by(pieces, eyes)
         if is_arcade:
+            offsets = plans[:, list(TRUNK_PLAN).index("offset")]
             areas = (pieces[:, Piece.REMAINING] + 1) * np.exp(pieces[:, Piece.LOG_WIDTH])
-            scores = (scores + 1) * np.sqrt(areas)
+            scores = (scores + 1) * np.sqrt(areas) * (offsets < 1)
         best = _best_of(scores, count)
         self._demand.supply(pieces[best], eyes[best])
         self._add(pieces[best], eyes[best])

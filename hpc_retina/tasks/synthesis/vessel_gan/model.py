@@ -85,9 +85,10 @@ class VesselGanModel(GenerativeModel):
         count = max(1, _PAINTED_PIXELS[self.device.type] // size**2)
         for rows in (slice(start, start + count) for start in range(0, len(eyes), count)):
             drawings = [draw(eye, window) for eye in eyes[rows]]
+            noises = [sampling_noise(rng, window.side, self.has_lesions) for rng in rngs[rows]]
             arrays = [
-                (*drawing[:3], eye.maps, eye.traits, sampling_noise(rng, window.side))
-                for drawing, eye, rng in zip(drawings, eyes[rows], rngs[rows], strict=True)
+                (*drawing[:3], eye.maps, eye.traits, noise)
+                for drawing, eye, noise in zip(drawings, eyes[rows], noises, strict=True)
             ]
             sharp, landmarks, enlarging, maps, traits, noise = (
                 torch.from_numpy(np.stack(part)).to(like) for part in zip(*arrays, strict=True)

@@ -36,10 +36,14 @@ def smooth_planes(maps: Tensor, enlarging: Tensor, landmarks: Tensor) -> tuple[T
     return background, torch.cat([1.5 * background[..., ::2, ::2] + 1.5, landmarks], 1)
 
 
-def sampling_noise(rng: np.random.Generator, side: int) -> np.ndarray:
-    """The noise with which a trained painter paints `side` px of one eye."""
+def sampling_noise(rng: np.random.Generator, side: int, has_lesions: bool) -> np.ndarray:
+    """The noise with which a trained painter paints `side` px of one eye.
+
+    Strong mottling could pass for lesions that are in no mask, so a model of lesions gets none.
+    """
     noise = rng.standard_normal((NOISE_PLANES, side // 2, side // 2), np.float32)
-    noise[_FINE_PLANES:] *= rng.lognormal(*_MOTTLING_STRENGTH)
+    strength = rng.lognormal(*_MOTTLING_STRENGTH)
+    noise[_FINE_PLANES:] *= min(1, strength) if has_lesions else strength
     return noise
 
 

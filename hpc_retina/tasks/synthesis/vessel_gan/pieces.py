@@ -19,8 +19,9 @@ _WIDTHS = [at for at, name in enumerate(PLAN) if name.endswith("width")]
 _CONTRASTS = [at for at, name in enumerate(PLAN) if name.endswith("contrast")]
 _WIDER_BRANCH, _DARKER_BRANCH = 0.12, 0.6
 _LAST_PIECES = 6
-_FADING, _FADING_PIECES, _RIM = np.array([0.15, 0.3]), 2.5, 0.03
-"""How much a vessel's log width and log contrast fall at its end, and over how many pieces."""
+_USUAL_END = np.array([-5.25, -0.6])
+"""The log width and log contrast at which traced vessels end."""
+_FADING_PIECES, _RIM = 5, 0.02
 
 
 def first_pieces_of_trunks(traits: np.ndarray, trunks: np.ndarray) -> np.ndarray:
@@ -85,6 +86,6 @@ def with_fading_ends(tree: np.ndarray, traits: np.ndarray) -> np.ndarray:
     """A vessel that ends inside the field of view fades away."""
     fades = field_depth(traits, goals_of(tree)) > _RIM
     fading = fades * np.exp(-tree[:, Piece.REMAINING] / _FADING_PIECES)
-    faded = tree.copy()
-    faded[:, [Piece.LOG_WIDTH, Piece.LOG_CONTRAST]] -= fading[:, None] * _FADING
+    faded, profile = tree.copy(), [Piece.LOG_WIDTH, Piece.LOG_CONTRAST]
+    faded[:, profile] -= fading[:, None] * (tree[:, profile] - _USUAL_END).clip(0)
     return faded
