@@ -52,6 +52,16 @@ synthesis() { # each baseline's --images fill the time that the cpu preset takes
   hpc-retina assess gan kaplan-gan vae kaplan-vae --reference eyeq64 --sample 300 --out synthesis-results
 }
 
+vessel_gan() {
+  hpc-retina ingest "$data/odir" --dataset odir --size 256 --out odir256
+  hpc-retina train vessel-gan --preset cpu --data odir256 --out eyes-run
+  hpc-retina generate eyes-run --count 384 --out eyes
+  hpc-retina assess eyes --reference odir256 --where split=test --out eyes-results
+  hpc-retina train segmenter --preset cpu --images 9600 --masks vessels --data eyes --out eyes-segmenter
+  hpc-retina train vessel-gan --init eyes-run --condition dr_grade --images 9600 --data odir256 --out graded-run
+  hpc-retina generate graded-run --count 128 --mix 0=4 2=3 3=1 --out graded
+}
+
 controls() {
   python "$here/controls.py" eyeq64 gan-run drive
   hpc-retina assess blurred shuffled collapsed --reference eyeq64 --where quality=good,usable --sample 300 --out controls-results
@@ -70,4 +80,4 @@ classes() {
   done
 }
 
-for stage in ${@:-sets enhancement grading precision synthesis controls classes}; do "$stage"; done
+for stage in ${@:-sets enhancement grading precision synthesis vessel_gan controls classes}; do "$stage"; done

@@ -162,8 +162,8 @@ class Segmenter(Model):
         if near is None:
             return self._mean_over_flips(contrast)
         side = round(2 * NEAR * self.size)
-        starts = (int(np.clip(at * self.size - side / 2, 0, self.size - side)) for at in near)
-        window = (..., *(slice(start, start + side) for start in starts))
+        top, left = (int(np.clip(at * self.size - side / 2, 0, self.size - side)) for at in near)
+        window = ..., slice(top, top + side), slice(left, left + side)
         probabilities = contrast.new_zeros(len(images), len(self.masks), self.size, self.size)
         probabilities[window] = self._mean_over_flips(contrast[window])
         return probabilities

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from hpc_retina.tasks.synthesis.vessel_gan.anatomy import (
+    MAP_SIDE,
     SPOT,
     TRAIT_INDEX,
     TRAITS,
     Eye,
     TracedEye,
+    disc_distance,
     has_both_arcades,
     lesions_of_grade,
 )
 from hpc_retina.tasks.synthesis.vessel_gan.background import BackgroundVae, map_layout
+from hpc_retina.tasks.synthesis.vessel_gan.drawing import Window
 from hpc_retina.tasks.synthesis.vessel_gan.given_masks import GivenEye
 from hpc_retina.tasks.synthesis.vessel_gan.growing import Forest
 from hpc_retina.tasks.synthesis.vessel_gan.growth import GrowthModel, growth_lesson
@@ -29,6 +32,9 @@ _TRAIT_BLUR = 0.6
 _SPOTS_PER_EYE = 24
 _LATENT_STRENGTH = 0, 0.25
 """Log-normal, for each eye. Real backgrounds vary more than normal latent codes make them."""
+_DISC_COLOUR, _FAINTEST_DISC = [TRAIT_INDEX["disc_red"], TRAIT_INDEX["disc_green"]], [0.12, 0.17]
+_BRIGHTEST_RED = -0.08
+"""Every sample has a mask of its disc, so the disc must show. These are logarithms."""
 _TRIES = 3
 """How often an eye is drawn, at most, to get one with both arcades."""
 
@@ -131,6 +137,7 @@ class Designer(nn.Module):
         traits = self.traits.sample(classes, uniform, known=known)
         spot_count = traits[:, TRAIT_INDEX["log_spots"]]
         spot_count[:] = np.where(grades, spot_count.clip(0), np.log(0.7))
+        traits[:, _DISC_COLOUR] = traits[:, _DISC_COLOUR].clip(_FAINTEST_DISC)
         code, maps = self.backgrounds(traits, rngs)
         trees = [eye.tree for eye in given] or Forest(self.growth, traits, code, maps, rngs).grow()
         spots = self.lesions.sample(traits, torch.cat([code, classes], 1), rngs)
@@ -148,4 +155,13 @@ class Designer(nn.Module):
         layouts = torch.from_numpy(np.stack(list(map(map_layout, traits)))).double()
         size = self.background.latent_size
         latent = np.stack([r.lognormal(*_LATENT_STRENGTH) * r.standard_normal(size) for r in rngs])
-        return code, self.background.decode(code, layouts, torch.from_numpy(latent))
+        maps = self.background.decode(code, layouts, torch.from_numpy(latent))
+        return code, _not_overexposed(maps, traits)
+
+
+def _not_overexposed(maps: Tensor, traits: np.ndarray) -> Tensor:
+    """Dim a background that is so bright that the disc could not stand out from it."""
+    near_disc = disc_distance(traits[:, None, None], Window.whole(MAP_SIDE).places()) < 1.5
+    reds = maps[:, 0].numpy().max((1, 2), where=near_disc, initial=_BRIGHTEST_RED)
+    maps[:, :3] -= torch.from_numpy(reds - _BRIGHTEST_RED)[:, None, None, None]
+    return maps

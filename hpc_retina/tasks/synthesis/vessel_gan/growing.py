@@ -23,6 +23,7 @@ from hpc_retina.tasks.synthesis.vessel_gan.pieces import (
     first_pieces_of_branches,
     first_pieces_of_trunks,
     goes_on,
+    nearly_as_strong,
     next_pieces,
     with_fading_ends,
 )
@@ -115,10 +116,10 @@ class Forest:
             exists = self._model.trunk_aims.sample(context, self._uniform(eyes, 1, 1))[:, 0] > 0
             if not len(eyes := eyes[exists]):
                 return
-            trunks[eyes, number] = self._plant_trunk(eyes, context[exists], number < _ARCADES)
+            trunks[eyes, number] = self._plant_trunk(eyes, context[exists], trunks[eyes, :number])
 
-    def _plant_trunk(self, eyes: np.ndarray, context: Tensor, is_arcade: bool) -> np.ndarray:
-        """Start the next trunk of `eyes`. Returns its direction and its plan."""
+    def _plant_trunk(self, eyes: np.ndarray, context: Tensor, earlier: np.ndarray) -> np.ndarray:
+        """Start the trunk of `eyes` that follows the `earlier`. Returns its direction and plan."""
         model, count, temperature = self._model, _TRUNK_PROPOSALS, _TRUNK_TEMPERATURE
         uniform = self._uniform(eyes, count, len(TRUNK_AIM) + len(TRUNK_PLAN))
         eyes, context = eyes.repeat(count), context.repeat_interleave(count, 0)
@@ -126,10 +127,12 @@ class Forest:
         directions = model.trunk_aims.sample(context, uniform[:, :2], temperature, existing)[:, 1]
         aimed = torch.cat([context, torch.from_numpy(trunk_aims(traits, directions))], 1)
         plans = model.trunk_plans.sample(aimed, uniform[:, 2:], temperature)
+        if earlier.shape[1] == 1:
+            plans = nearly_as_strong(plans, earlier[:, 0, 1:].repeat(count, 0))
         proposals = np.column_stack([directions, plans])
         pieces = first_pieces_of_trunks(traits, proposals)
         scores = self._demand.met_by(pieces, eyes)
-        if is_arcade:
+        if earlier.shape[1] < _ARCADES:
             offsets = plans[:, list(TRUNK_PLAN).index("offset")]
             areas = (pieces[:, Piece.REMAINING] + 1) * np.exp(pieces[:, Piece.LOG_WIDTH])
             scores = (scores + 1) * np.sqrt(areas) * (offsets < 1)

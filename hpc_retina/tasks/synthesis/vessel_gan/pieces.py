@@ -18,6 +18,7 @@ from hpc_retina.tasks.synthesis.vessel_gan.anatomy import (
 _WIDTHS = [at for at, name in enumerate(PLAN) if name.endswith("width")]
 _CONTRASTS = [at for at, name in enumerate(PLAN) if name.endswith("contrast")]
 _WIDER_BRANCH, _DARKER_BRANCH = 0.12, 0.6
+_THINNER_ARCADE, _FAINTER_ARCADE = 0.15, 0.3
 _LAST_PIECES = 6
 _USUAL_END = np.array([-5.25, -0.6])
 """The log width and log contrast at which traced vessels end."""
@@ -29,6 +30,14 @@ def first_pieces_of_trunks(traits: np.ndarray, trunks: np.ndarray) -> np.ndarray
     bearings = bearings + directions + plans[:, list(PLAN).index("bow")]
     starts = disc_centre(traits) + offsets * trait(traits, "disc_radius") * np.exp(1j * bearings)
     return _first_pieces(starts, directions, plans)
+
+
+def nearly_as_strong(plans: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The plans of second arcades, widened and darkened until they can match the first."""
+    least = np.full(plans.shape, -np.inf)
+    least[:, _WIDTHS] = others[:, _WIDTHS] - _THINNER_ARCADE
+    least[:, _CONTRASTS] = others[:, _CONTRASTS] - _FAINTER_ARCADE
+    return np.asarray(np.maximum(plans, least))
 
 
 def first_pieces_of_branches(tips: np.ndarray, angles: np.ndarray, plans: np.ndarray) -> np.ndarray:
