@@ -27,7 +27,8 @@ _MIN_SATURATION = 0.15
 _MAX_CANDIDATES = 16
 _MIN_PEAK, _MIN_PEAK_WHITENESS = 2.5 / 255, 0.55
 """Of a candidate, after filtering."""
-_MIN_LIGHT = 10 / 255
+_MIN_LIGHT, _MAX_LIGHT = 10 / 255, 80 / 255
+"""A brighter speck stays, since the error of its fit would leave a dark ring."""
 _CLEAR_WHITENESS, _CLEAR_MISFIT = 0.8, 0.3
 _LIKELY_WHITENESS, _LIKELY_MISFIT = 0.7, 0.45
 _REACH = 11
@@ -70,7 +71,8 @@ def find_reflections(image: Tensor, mask: Tensor) -> Reflections | None:
     discs, light, misfit = _fit_discs(patches.flatten(2).permute(1, 2, 0))
     discs[:, :2] += torch.stack([columns, rows], dim=1)
 
-    whiteness = light.amin(1) / light.amax(1) * (light.amin(1) > _MIN_LIGHT)
+    least, most = light.aminmax(dim=1)
+    whiteness = least / most * ((least > _MIN_LIGHT) & (most < _MAX_LIGHT))
     if ((whiteness > _CLEAR_WHITENESS) & (misfit < _CLEAR_MISFIT)).sum() < _MIN_CLEAR:
         return None
     likely = (whiteness > _LIKELY_WHITENESS) & (misfit < _LIKELY_MISFIT)

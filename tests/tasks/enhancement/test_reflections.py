@@ -42,8 +42,9 @@ def test_reflections_are_removed_and_counted(side):
         {"light": CREAM},
         {"light": WHITE, "places": PLACES[:1]},
         {"light": WHITE, "stretch": 2.2},
+        {"light": (90, 90, 90)},
     ],
-    ids=["exudates", "cotton wool", "only one", "not round"],
+    ids=["exudates", "cotton wool", "only one", "not round", "too bright to fit"],
 )
 def test_what_could_be_a_lesion_stays(discs):
     eye = phantom(0, 256, "left")
