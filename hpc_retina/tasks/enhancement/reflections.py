@@ -29,8 +29,9 @@ _MIN_PEAK, _MIN_PEAK_WHITENESS = 2.5 / 255, 0.55
 """Of a candidate, after filtering."""
 _MIN_LIGHT, _MAX_LIGHT = 10 / 255, 80 / 255
 """A brighter speck stays, since the error of its fit would leave a dark ring."""
-_CLEAR_WHITENESS, _CLEAR_MISFIT = 0.8, 0.3
-_LIKELY_WHITENESS, _LIKELY_MISFIT = 0.7, 0.45
+_MIN_WHITENESS = 0.8
+"""The weakest colour of a disc's light over the strongest. Hazy exudates come close to it."""
+_CLEAR_MISFIT, _LIKELY_MISFIT = 0.3, 0.45
 _REACH = 11
 """Half the side of the patch in which a disc is fitted."""
 _FIRST_GUESS, _LOWEST, _HIGHEST = (0, 0, 3.5, 4), (-3, -3, 1, 1.5), (3, 3, 7.5, 8)
@@ -72,10 +73,10 @@ def find_reflections(image: Tensor, mask: Tensor) -> Reflections | None:
     discs[:, :2] += torch.stack([columns, rows], dim=1)
 
     least, most = light.aminmax(dim=1)
-    whiteness = least / most * ((least > _MIN_LIGHT) & (most < _MAX_LIGHT))
-    if ((whiteness > _CLEAR_WHITENESS) & (misfit < _CLEAR_MISFIT)).sum() < _MIN_CLEAR:
+    is_white = (least > _MIN_WHITENESS * most) & (least > _MIN_LIGHT) & (most < _MAX_LIGHT)
+    if (is_white & (misfit < _CLEAR_MISFIT)).sum() < _MIN_CLEAR:
         return None
-    likely = (whiteness > _LIKELY_WHITENESS) & (misfit < _LIKELY_MISFIT)
+    likely = is_white & (misfit < _LIKELY_MISFIT)
     likely &= ~((torch.cdist(discs[:, :2], discs[:, :2]) < 3) & likely).tril(-1).any(1)  # repeats
     return Reflections(discs[likely], light[likely].median(1).values)
 
