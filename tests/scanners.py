@@ -279,7 +279,8 @@ def write_volumes(path, volumes, source=None, per_shard=4):
         with write_volume_shard(shard) as writer:
             for volume in volumes[number * per_shard :][:per_shard]:
                 writer.add(volume)
-    finish_volume_set(path, shards, {}, source=source and VolumeSet(source))
+    recipe = {"command": "segment" if source else "ingest", "settings": {}, "inputs": {}}
+    finish_volume_set(path, shards, recipe, source=source and VolumeSet(source))
     return path
 
 

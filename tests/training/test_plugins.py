@@ -64,7 +64,7 @@ def test_an_installed_package_adds_a_method_through_an_entry_point(data, tmp_pat
     [
         (None, "does not exist"),
         ("x = 1", "declares no method"),
-        (EXAMPLE.read_text().replace('"flow", F', '"gan", F'), "is a built-in method"),
+        (EXAMPLE.read_text().replace('    "flow",', '    "gan",'), "is a built-in method"),
     ],
     ids=["missing", "empty", "taken"],
 )

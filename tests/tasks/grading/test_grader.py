@@ -184,7 +184,7 @@ def test_each_class_and_referable_dr_agree_with_scikit_learn():
     seen = SimpleNamespace(among=lambda rows: np.zeros(60, bool), notes=lambda rows: [])
 
     def metrics_of(odds):
-        rows = pd.DataFrame(odds).add_prefix("p_").assign(label=labels, patient="a")
+        rows = pd.DataFrame(odds).add_prefix("p_").assign(id="a", label=labels, patient="a")
         return Scores(model, rows, seen).metrics
 
     metrics, called = metrics_of(odds), odds.argmax(axis=1)

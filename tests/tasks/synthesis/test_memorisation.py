@@ -104,16 +104,17 @@ def test_image_i_is_the_first_candidate_that_passes_in_any_batch():
     screen = screen_of(EYES[:12])
     drawer = ScreenedModel(Parrot(), screen, seed=0, cycle=[0])
     drawer.check()
-    pictures, _, redraws = drawer.generate(range(30))
+    samples, redraws = drawer.generate(range(30))
     assert redraws.max() >= 2
-    for number, picture in enumerate(pictures):
+    for number, picture in enumerate(samples.pictures):
         tries = [
-            drawer.model.generate([number], 0, [0], n)[0][0] for n in range(redraws[number] + 1)
+            drawer.model.generate([number], 0, [0], n).pictures[0]
+            for n in range(redraws[number] + 1)
         ]
         known = [(EYES[:12] == candidate).all((1, 2, 3)).any() for candidate in tries]
         assert known == [True] * redraws[number] + [False]
         assert (tries[-1] == picture).all()
-        assert (drawer.generate([number])[0][0] == picture).all()
+        assert (drawer.generate([number])[0].pictures[0] == picture).all()
 
 
 def test_a_model_that_mostly_copies_is_an_error():
