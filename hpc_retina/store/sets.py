@@ -42,6 +42,8 @@ _ROW_BYTES, _BOUNDARY_BYTES = 1000, 30_000
 """About what a row of the table and a B-scan's boundaries take, with HDF5's indexes."""
 _PREVIEW_COUNT = 64
 _PREVIEW_PX = 160
+PREVIEW_BYTES = _PREVIEW_COUNT * _PREVIEW_PX**2
+"""About the size of a full `preview.png`."""
 _ZLIB_ERROR = cast(type[Exception], isal_zlib.error)  # isal's stubs declare it as an instance
 _READ_ERRORS = (OSError, KeyError, ValueError, RuntimeError, _ZLIB_ERROR)
 """What h5py and ISA-L raise for a damaged file."""

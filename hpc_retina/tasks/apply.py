@@ -16,7 +16,7 @@ from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.metrics.leakage import SeenPatients
 from hpc_retina.store.lineage import inherited_facts, teachers_seen
 from hpc_retina.store.runs import Run, Seen, write_seen
-from hpc_retina.store.sets import ImageSet, finish_set
+from hpc_retina.store.sets import PREVIEW_BYTES, ImageSet, finish_set
 from hpc_retina.store.shards import ShardWriter, write_shard
 from hpc_retina.training.devices import pick_device, thread_map
 from hpc_retina.training.models import ModelT, model_of
@@ -141,7 +141,7 @@ class DerivedSetJob(SetJob):
         return [self.source.describe()]
 
     def estimate(self) -> tuple[int, int]:
-        return self.source.matching_bytes(), self.shard_count() + 3
+        return self.source.matching_bytes() + PREVIEW_BYTES, self.shard_count() + 3
 
     def make(self, index: int, path: Path) -> None:
         source, added = self.source, self.prediction_names()

@@ -16,7 +16,7 @@ from hpc_retina.cluster.launch import launch
 from hpc_retina.cluster.outputs import SetJob
 from hpc_retina.errors import UserError
 from hpc_retina.store.runs import SCREEN, Run
-from hpc_retina.store.sets import finish_set
+from hpc_retina.store.sets import PREVIEW_BYTES, finish_set
 from hpc_retina.store.shards import Chunk, deflate, open_shard, write_shard
 from hpc_retina.store.tables import UNKNOWN, split_of
 from hpc_retina.tasks.synthesis.config import GenerateSettings
@@ -113,7 +113,8 @@ class GenerateJob(SetJob):
         samples = self.model.sample(range(8), with_labels=True)
         packed = np.mean([len(deflate(image.tobytes())) for image in samples.pictures])
         masks = sum(len(deflate(planes[0].tobytes())) for planes in samples.masks.values())
-        return round(self.options.count * (packed + masks + _ROW_BYTES)), self.shard_count() + 5
+        size = round(self.options.count * (packed + masks + _ROW_BYTES)) + PREVIEW_BYTES
+        return size, self.shard_count() + 5
 
     def make(self, index: int, path: Path) -> None:
         options, screened = self.options, self._screened_model
