@@ -174,6 +174,8 @@ def train(
     loss: Literal["relativistic", "logistic", "hinge"] = UNSET,
     penalty_weight: float = UNSET,
     penalty_interval: int = UNSET,
+    resnet_features: bool = UNSET,
+    resnet: str = UNSET,
     augment: Literal["none", "flips", "full"] | float = UNSET,
     generator_lr: float = UNSET,
     discriminator_lr: float = UNSET,
@@ -183,8 +185,6 @@ def train(
     segmenter: str = UNSET,
     eyes: int = UNSET,
     patch_size: int = UNSET,
-    resnet: str = UNSET,
-    resnet_features: bool = UNSET,
     l1_weight: float = UNSET,
     texture_weight: float = UNSET,
     growth_width: int = UNSET,
@@ -314,6 +314,9 @@ def train(
         penalty_weight: Gamma, the weight of the R1 and R2 penalties, at 64 px. It is scaled by the
             area.
         penalty_interval: Lazy regularisation: apply the gradient penalty once in this many steps.
+        resnet_features: Add two discriminator heads that read a frozen ResNet-18's features (a
+            projected GAN).
+        resnet: ResNet-18's weights, as a name on Hugging Face or a folder.
         augment: Strength of the differentiable augmentation (DiffAugment) of the discriminator's
             input.
         generator_lr: The generator's peak learning rate.

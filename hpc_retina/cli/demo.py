@@ -67,7 +67,7 @@ def demo(**options: Any) -> Path:
     relit = run("enhance", "builtin:enhancer", files=real, to="real-enhanced")
     data = run("ingest", photographs, real, labels=labels, size=64, to="phantoms")
     short = {"data": data, "preset": "cpu", "validations": 4}
-    narrow = {"width": 16, "discriminator_width": 16}
+    narrow = {"width": 16, "discriminator_width": 16, "resnet_features": False}
     gan = run(
         "train", "gan", **short, **narrow, where="quality=good", images=16_000, workers=2, to="gan"
     )

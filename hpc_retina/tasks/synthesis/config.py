@@ -65,7 +65,7 @@ class GanConfig(SynthesisConfig):
     not_in_kaplan = (
         *SynthesisConfig.not_in_kaplan,
         *("discriminator_width", "discriminator_depth", "loss", "augment", "adam_beta1"),
-        *("penalty_weight", "penalty_interval"),
+        *("penalty_weight", "penalty_interval", "resnet_features", "resnet"),
     )
     preset_help: ClassVar = {"kaplan": "The DCGAN of Kaplan (2017), as published."}
 
@@ -82,6 +82,10 @@ class GanConfig(SynthesisConfig):
     """Gamma, the weight of the R1 and R2 penalties, at 64 px. It is scaled by the area."""
     penalty_interval: PositiveInt = 8
     """Lazy regularisation: apply the gradient penalty once in this many steps."""
+    resnet_features: Annotated[bool, Added(before=False)] = False
+    """Add two discriminator heads that read a frozen ResNet-18's features (a projected GAN)."""
+    resnet: Annotated[str, Pretrained, Added(before=RESNET)] = RESNET
+    """ResNet-18's weights, as a name on Hugging Face or a folder."""
     augment: Annotated[float, Field(ge=0, le=2)] = 1
     """Strength of the differentiable augmentation (DiffAugment) of the discriminator's input."""
     generator_lr: PositiveFloat = 2e-4
@@ -105,7 +109,8 @@ class GanConfig(SynthesisConfig):
         },
         "cpu": {
             "size": 64,
-            "images": 180_000,
+            "images": 90_000,
+            "resnet_features": True,
             "batch_size": 16,
             "ema_halflife": 3_000,
             "validations": 10,
@@ -130,6 +135,7 @@ class GanConfig(SynthesisConfig):
 
     def unused_settings(self) -> dict[str, str]:
         unused = {} if self.penalty_weight else {"penalty_interval": "--penalty-weight 0"}
+        unused |= {} if self.resnet_features else {"resnet": "--no-resnet-features"}
         return unused | super().unused_settings()
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hpc_retina.tasks.synthesis.patch_critic import PatchCritic
 from hpc_retina.tasks.synthesis.vessel_gan.anatomy import DARK_LEVEL, TRAITS
 from hpc_retina.tasks.synthesis.vessel_gan.drawing import LANDMARKS, SHARP_PLANES
 from hpc_retina.training.devices import channels_last
@@ -120,44 +121,14 @@ class Painter(nn.Module):
         return F.pixel_shuffle((self.head(planes) + self.shortcut(given)).contiguous(), 2)
 
 
-class UnitConvolution(nn.Conv2d):
-    """A convolution whose filters have unit length. That keeps a discriminator smooth, as spectral
-    normalisation does, without a state that would depend on the micro-batches."""
-
-    def forward(self, planes: Tensor) -> Tensor:
-        lengths = self.weight.square().sum((1, 2, 3), keepdim=True)
-        return self._conv_forward(planes, self.weight * lengths.rsqrt(), self.bias)
-
-
-class Critic(nn.Module):
-    """Scores each place of some feature planes, given the eye's traits (a projection head)."""
-
-    def __init__(self, inputs: int, width: int, halvings: int) -> None:
-        super().__init__()
-        widths = [width * 2**level for level in range(halvings + 1)]
-        layers = [UnitConvolution(inputs, width, 3 if halvings else 1)]
-        layers += [UnitConvolution(*pair, 4, 2, 1) for pair in pairwise(widths)]
-        self.layers = nn.ModuleList(
-            [*layers, UnitConvolution(widths[-1], widths[-1], 3, padding=1)]
-        )
-        self.projection = nn.Linear(len(TRAITS), widths[-1])
-        self.scale = widths[-1] ** -0.5
-
-    def forward(self, planes: Tensor, code: Tensor) -> Tensor:
-        for layer in self.layers:
-            planes = F.leaky_relu_(layer(planes), _SLOPE)
-        weights = self.projection(code)[..., None, None]
-        return 4 * self.scale * (planes * weights).sum(1).flatten(1)
-
-
 class PatchDiscriminator(nn.Module):
     """One head reads the detail beside the drawing. The others read a frozen network's features."""
 
     def __init__(self, width: int, feature_channels: tuple[int, ...]) -> None:
         super().__init__()
-        self.pixel_head = Critic(3 * 4 + _GIVEN + 1, width, 2)
+        self.pixel_head = PatchCritic(3 * 4 + _GIVEN + 1, width, 2, len(TRAITS))
         self.feature_heads = nn.ModuleList(
-            Critic(count, 2 * width, 0) for count in feature_channels
+            PatchCritic(count, 2 * width, 0, len(TRAITS)) for count in feature_channels
         )
         channels_last(self)
 
