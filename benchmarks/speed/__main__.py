@@ -30,13 +30,14 @@ from timing import DISAGREEMENTS, GPU
 
 from hpc_retina.training.precision import has_fast_bfloat16
 
-IN_BACKGROUND = {"memory": memory.memory, "release": release.release}
-"""These work in other processes, on the second core, and return their lines."""
+IN_BACKGROUND = {"memory": memory.memory}
+"""It works in other processes, on the second core, and returns its lines."""
 ON_ONE_CORE = {
     "ingest": reading.ingest,
     "steps": steps.steps,
     "presets": steps.presets,
     "bfloat16": steps.bfloat16,
+    "release": release.release,
     "generate": synthesis.generate,
     "vessel-gan": vessel_gan.vessel_gan,
     "screen": synthesis.screen,

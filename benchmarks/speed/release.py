@@ -31,7 +31,7 @@ def release(inputs: Inputs) -> list[str]:
         words = [command, first, json.dumps(options, default=str)]
         return script("either_release.py", words, folder, PYTHONPATH=str(path))["seconds"]
 
-    photographs = inputs.photographs("fundus/eyepacs_200px", inputs.amount(160, 80))
+    photographs = inputs.photographs("fundus/eyepacs_200px", inputs.amount(130, 80))
     call("old", "ingest", photographs, labels=inputs.labels, size=128, out="set")
     times: dict[str, list[tuple[float, float]]] = {}
     for method in ("gan", "enhancer"):

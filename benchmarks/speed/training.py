@@ -35,7 +35,7 @@ def rate_of(run: Path) -> float:
 
 def ray(inputs: Inputs) -> None:
     words = ["train", "enhancer", "--preset", "cpu", "--data", inputs.large, "--batch-size", 16]
-    images = inputs.amount(320, 32)
+    images = inputs.amount(192, 32)
     words += ["--size", 128, "--images", images, "--validations", 1, "--where", "split=train"]
 
     def half(name: str) -> float:
