@@ -315,6 +315,8 @@ class TrainJob(DistributedJob):
 
     def finish(self, recipe: Recipe) -> None:
         (data, notes), counters = self.selection, checkpoints.last_counters(self.out)
+        for images in self.sets:  # what follows reads in order, and each open shard costs memory
+            images.open_shards = ShardedSet.open_shards
         runs.write_seen(self.out, self._seen(data))
         method = self.method_class
         validation = runs.validation_at(self.out, counters.best_images)
