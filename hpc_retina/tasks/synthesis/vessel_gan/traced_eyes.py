@@ -1,5 +1,6 @@
 """The training eyes: finding their masks, tracing them in parallel, and keeping the result."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import asdict, fields
@@ -157,11 +158,11 @@ class TracedEyes:
         mine = list(range(len(self._parts)))[distributed.rank :: distributed.world_size]
         # A search's trials share a cache. In different orders, they also share the work.
         random.Random().shuffle(mine)
-        rounds = -(-len(self._parts) // distributed.world_size)
+        rounds = math.ceil(len(self._parts) / distributed.world_size)
         self._source.load(self._rows, distributed.device)
         for done in range(rounds):
             if done < len(mine) and not self._is_cached(mine[done]):
-                if distributed.is_main and done % -(-rounds // _REPORTS) == 0:
+                if distributed.is_main and done % math.ceil(rounds / _REPORTS) == 0:
                     say(f"Tracing the vessels of {len(self._rows):,} images: {done / rounds:.0%}.")
                 self._trace(mine[done])
             distributed.barrier()
